@@ -1,0 +1,105 @@
+"""TextTokenizer against the Hugging Face tokenizer that it stands in for."""
+
+import copy
+import functools
+import pickle
+import random
+
+import pytest
+from qwen import qwen_tokenizer
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, ByT5Tokenizer
+
+from energon_chatml import tokenization
+from energon_chatml.errors import UserError
+from energon_chatml.tokenization import TextTokenizer
+
+HUB_NAMES = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+WORDS = """the The HTTPServer 's 'S 'LL 'ſ 't don’t 1 23 4567 ½ ٣٤ Ⅷ x² . ... != // <| |> _ -- ' " \\
+    你好 世界 。 こんにちは 한글 ภาษาไทย हिन्दी مرحبا İ ß ǅ ʕa ﬁ Å é 𝐀 𠀀 😀 👩‍👩‍👧 🇯🇵 ❤️"""
+PIECES = [
+    *WORDS.split(),
+    *[" ", " ", "  ", "\n", "\n\n", "\r\n", "\t", " \n ", " " * 70, "a" * 70, "\x0b", "\x0c", "\x85", "\xa0"],
+    *"\x00\x04\x1c\x1d\x7f\u2028\u3000\u200b\ufeff\ufffd\u180e\u0301\u0323\u0338\u1112\u1161\u11ab\u212a",
+    *"\u088f\u1ac1\u07fd\U00010940\U00011935\U00011930\U000323b0\U00040000\U0010ffff",
+    *["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|im_end", "<tool_call>", "<extra>", "<extra>s"],
+]
+LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+LLAMA3_PATTERN = LETTERS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+@functools.cache
+def load(name):
+    return qwen_tokenizer() if name == "qwen" else AutoTokenizer.from_pretrained(HUB_NAMES[name])
+
+
+def awkward_texts(count, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(PIECES, k=rng.choice([0, 1, 2, 3, 5, 9, 40]))) for _ in range(count)]
+
+
+def assert_same_ids(ours, reference, texts):
+    for text, expected in zip(texts, reference(texts, add_special_tokens=False).input_ids, strict=True):
+        assert ours.encode(text).tolist() == expected, ascii(text)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen", "smollm2"])
+def test_gigatoken_gives_the_tokenizers_own_ids(name):
+    ours = TextTokenizer(load(name))
+    assert ours.engine == "gigatoken"
+    assert_same_ids(ours, load(name), awkward_texts(6000))
+
+
+def test_every_character_is_split_and_normalised_alike():
+    # Letters, digits and the rest part differently from a following 's; the accents show any reordering.
+    codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 61)]
+    texts = [f"a{c}'s 1{c}'t  {c}\u0323x\u0301{c}" for c in map(chr, codes)]
+    settled = [text for text in texts if tokenization._SETTLED_RUN.fullmatch(text)]
+    joined = ["".join(settled[start : start + 50]) for start in range(0, len(settled), 50)]
+    assert_same_ids(TextTokenizer(load("qwen")), load("qwen"), joined)
+
+
+def splitting(*steps):
+    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return lambda backend: setattr(backend, "pre_tokenizer", pre_tokenizers.Sequence([*steps, last]))
+
+
+def adding(*tokens):
+    return lambda backend: backend.add_tokens(list(tokens))
+
+
+LLAMA3_SPLIT = pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated")
+CHANGES = {
+    "llama 3's pattern": (splitting(LLAMA3_SPLIT), "gigatoken"),
+    "digits apart": (splitting(pre_tokenizers.Digits(True), LLAMA3_SPLIT), "tokenizers"),
+    "unknown pattern": (splitting(pre_tokenizers.Split(Regex(r"\w+"), "isolated")), "tokenizers"),
+    "no splitting": (splitting(), "tokenizers"),
+    "lower case": (lambda backend: setattr(backend, "normalizer", normalizers.Lowercase()), "tokenizers"),
+    "truncation": (lambda backend: backend.enable_truncation(4), "gigatoken"),
+    "added tokens": (adding("<extra>", "<extra>s"), "gigatoken"),
+    "whole word": (adding(AddedToken("the", single_word=True)), "tokenizers"),
+    "stripping": (adding(AddedToken("<extra>", lstrip=True)), "tokenizers"),
+    "overlapping passes": (adding("<extra>", AddedToken("a>s", normalized=False)), "tokenizers"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_settings_keep_their_ids(change):
+    apply, engine = CHANGES[change]
+    reference = copy.deepcopy(load("gpt2"))
+    apply(reference.backend_tokenizer)
+    ours = TextTokenizer(reference)
+    assert ours.engine == engine
+    assert_same_ids(ours, reference, awkward_texts(1000, seed=1))
+
+
+def test_pickling_and_fresh_starts_change_nothing(monkeypatch):
+    monkeypatch.setattr(tokenization, "_CHARACTERS_BETWEEN_FRESH_STARTS", 2000)
+    ours = pickle.loads(pickle.dumps(TextTokenizer(load("smollm2"))))
+    assert ours.engine == "gigatoken"
+    assert_same_ids(ours, load("smollm2"), awkward_texts(500, seed=2))
+
+
+def test_a_tokenizer_written_in_python_is_refused():
+    with pytest.raises(UserError, match="ByT5Tokenizer is not backed by"):
+        TextTokenizer(ByT5Tokenizer())
