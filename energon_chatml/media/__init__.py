@@ -1,0 +1,1 @@
+"""Bytes to images, frames and waveforms. Importing this loads neither torch nor Energon."""

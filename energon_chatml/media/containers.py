@@ -1,0 +1,38 @@
+"""Opening audio and video files with PyAV."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from ..errors import DataError
+
+# FFmpeg also reads playlists, which name other files and URLs. A shard must not be able to do that.
+_FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,h264,hevc,m4v,wav,w64,aiff,flac,mp3,aac,amr,caf"
+
+
+@contextmanager
+def open_container(source: bytes | Path, kind: str) -> Iterator[InputContainer]:
+    """Open a file that holds a stream of `kind`, "video" or "audio". FFmpeg's errors become DataErrors."""
+    try:
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            av.open(
+                file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="replace"
+            ) as container,
+        ):
+            streams = getattr(container.streams, kind)
+            if not streams or streams[0].codec_context is None:
+                raise damaged(kind, f"it has no {kind} stream that FFmpeg can decode")
+            yield container
+    except av.FFmpegError as error:
+        raise damaged(kind, error.strerror) from None
+
+
+def damaged(kind: str, cause: object) -> DataError:
+    return DataError(
+        f"damaged_{kind}", f"the {kind} is cut short or damaged ({cause}). Replace or remove it."
+    )

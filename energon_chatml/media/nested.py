@@ -1,0 +1,163 @@
+"""Nested parts: the pickled lists of images, videos and audio clips in a shard."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from .images import Picture
+from .pickles import load_lists
+from .specs import ImageSpec, array_to_rgb
+from .video import sample_video
+
+IMAGE_LISTS = ("jpgs",)
+VIDEO_LISTS = ("videos", "mp4s")
+AUDIO_LISTS = ("wavs", "mp3s", "flacs", "audios")
+MAX_PIXELS_IN_PART = 2**32  # 2,000 full-HD frames
+
+
+def extension_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def map_items(function: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[Any]:
+    """`map`, but an error says which item it is about."""
+    results = []
+    for item in items:
+        try:
+            results.append(function(item))
+        except DataError as error:
+            raise error.at(f"{noun} {len(results) + 1} of {len(items)}") from None
+    return results
+
+
+class Frames(list[Any]):
+    """A video's frames, with their times where the video was sampled while loading."""
+
+    timestamps_seconds: list[float] | None = None
+
+
+class NestedReader:
+    """Opens the lists that any known writer stores, reading headers alone."""
+
+    def __init__(self, *, media_root: str | Path | None = None, swap_red_blue: bool = False) -> None:
+        self.media_root = None if media_root is None else Path(media_root).expanduser().resolve()
+        self.swap_red_blue = swap_red_blue
+
+    def images(self, data: bytes) -> list[Picture]:
+        pictures = self._pictures(_as_list(load_lists(data)), "image")
+        _limit_pixels([pictures])
+        return pictures
+
+    def videos(self, data: bytes) -> list[Frames]:
+        items = _as_list(load_lists(data))
+        if items and _is_frame(items[0]):  # one video, stored without the outer list
+            items = [items]
+        videos = map_items(self.video, items, "video")
+        _limit_pixels(videos)
+        return videos
+
+    def video(self, item: Any) -> Frames:
+        """One video from its list of frames, or from a video file."""
+        if not isinstance(item, bytes | str):
+            if not (frames := self._pictures(_as_list(item), "frame")):
+                raise DataError("damaged_video", "the video has no frames. Replace or remove it.")
+            return Frames(frames)
+        sampled = sample_video(self.file(item))
+        video = Frames(map(Picture.open, sampled.frames))
+        video.timestamps_seconds = sampled.timestamps_seconds
+        return video
+
+    def files(self, data: bytes) -> list[bytes]:
+        return map_items(self.file, _as_list(load_lists(data)), "clip")
+
+    def file(self, item: Any) -> bytes:
+        """A file's bytes, stored in the shard or named by a path under `media_root`."""
+        if isinstance(item, bytes):
+            return item
+        if not isinstance(item, str):
+            raise DataError(
+                "damaged_part", f"this is a {type(item).__name__}, but it must be a file's bytes."
+            )
+        if self.media_root is None:
+            raise DataError(
+                "needs_media_root",
+                f"the shard holds the path {item!r:.200} in place of the file. "
+                "Set `media_root` in dataset.yaml to the folder that holds the files.",
+            )
+        try:
+            path = (self.media_root / item).resolve()
+            if path.is_relative_to(self.media_root):
+                return path.read_bytes()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise DataError(
+                "missing_file", f"{item!r:.200} can't be read ({error}). Check `media_root`."
+            ) from None
+        raise DataError(
+            "outside_media_root",
+            f"{item!r:.200} leads outside media_root {self.media_root}. Move the file there, or widen the root.",
+        )
+
+    def _pictures(self, items: list[Any], noun: str) -> list[Picture]:
+        # Float pixels run to 1 or to 255. One dark frame can't tell which, but a whole list can.
+        floats = (item for item in items if isinstance(item, np.ndarray) and item.dtype.kind == "f")
+        white = 255 if any((array > 1.5).any() for array in floats) else 1
+
+        def open_item(item: Any) -> Picture:
+            source = array_to_rgb(item, white=white) if isinstance(item, np.ndarray) else self.file(item)
+            return Picture.open(source, swap_red_blue=self.swap_red_blue)
+
+        return map_items(open_item, items, noun)
+
+
+def decode_videos(decode: Callable[[Picture], Any], videos: Sequence[Sequence[Picture]]) -> list[list[Any]]:
+    return map_items(lambda frames: map_items(decode, frames, "frame"), videos, "video")
+
+
+class NestedImagesHandler:
+    """A webdataset handler for `.jpgs` (a list of images) and `.videos` or `.mp4s` (lists of frames).
+
+    `imagespec` is one of webdataset's, such as "torchrgb" or "pil". Other parts are left to other handlers.
+    """
+
+    def __init__(
+        self, imagespec: str, *, media_root: str | Path | None = None, swap_red_blue: bool = False
+    ) -> None:
+        self._spec = ImageSpec(imagespec)
+        self._reader = NestedReader(media_root=media_root, swap_red_blue=swap_red_blue)
+
+    def __call__(self, key: str, data: bytes) -> list[Any] | None:
+        extension = extension_of(key)
+        try:
+            if extension in IMAGE_LISTS:
+                return map_items(self._spec, self._reader.images(data), "image")
+            if extension in VIDEO_LISTS:
+                return decode_videos(self._spec, self._reader.videos(data))
+        except DataError as error:
+            raise error.at(f"part {key}") from None
+        return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim >= 4 and value.size):
+        return list(value)
+    raise DataError("damaged_part", f"the pickle holds a {type(value).__name__} where a list belongs.")
+
+
+def _is_frame(item: Any) -> bool:
+    if isinstance(item, str):
+        return extension_of(item) in ("jpg", "jpeg", "png", "webp")
+    if isinstance(item, bytes):
+        return item.startswith((b"\xff\xd8", b"\x89PNG"))
+    return isinstance(item, np.ndarray) and item.ndim < 4
+
+
+def _limit_pixels(groups: Sequence[Sequence[Picture]]) -> None:
+    pixels = sum(picture.width * picture.height for pictures in groups for picture in pictures)
+    if pixels > MAX_PIXELS_IN_PART:
+        raise DataError(
+            "too_large",
+            f"the part has {pixels:,} pixels; the limit is {MAX_PIXELS_IN_PART:,}. Split the sample.",
+        )
