@@ -20,9 +20,7 @@ def open_container(source: bytes | Path, kind: str) -> Iterator[InputContainer]:
     try:
         with (
             io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
-            av.open(
-                file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="replace"
-            ) as container,
+            av.open(file, "r", options={"format_whitelist": _FORMATS}) as container,
         ):
             streams = getattr(container.streams, kind)
             if not streams or streams[0].codec_context is None:

@@ -97,7 +97,7 @@ class NestedReader:
             ) from None
         raise DataError(
             "outside_media_root",
-            f"{item!r:.200} leads outside media_root {self.media_root}. Move the file there, or widen the root.",
+            f"{item!r:.200} leads outside media_root {self.media_root}. Move the file there.",
         )
 
     def _pictures(self, items: list[Any], noun: str) -> list[Picture]:

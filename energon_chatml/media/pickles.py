@@ -16,24 +16,11 @@ from ..errors import DataError
 MAX_DEPTH = 4
 MAX_ITEMS = 100_000
 
-_VALUES = frozenset(
-    [
-        "SHORT_BINBYTES",
-        "BINBYTES",
-        "BINBYTES8",
-        "BYTEARRAY8",
-        "SHORT_BINUNICODE",
-        "BINUNICODE",
-        "BINUNICODE8",
-        "UNICODE",
-        "BININT",
-        "BININT1",
-        "BININT2",
-        "INT",
-        "LONG1",
-        "NONE",
-    ]
-)
+_VALUES = {
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+    *("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "UNICODE"),
+    *("BININT", "BININT1", "BININT2", "INT", "LONG1", "NONE"),  # for an array's shape and dtype
+}
 _IGNORED = frozenset(("PROTO", "FRAME", "READONLY_BUFFER"))
 _SHORT_TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _KNOWN_GLOBAL = re.compile(
