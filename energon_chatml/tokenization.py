@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from energon_chatml.errors import UserError
+from .errors import UserError
 
 # gigatoken knows Unicode 17. `tokenizers` splits by Unicode 16 and normalises by Unicode 9. These are the
 # ranges in which no character has changed between them; tests/test_tokenization.py tries every one.
