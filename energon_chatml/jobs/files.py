@@ -20,12 +20,19 @@ def whole_file(path: Path, *, scratch: Path | None = None) -> Iterator[BinaryIO]
     """Write in `scratch` (by default beside `path`), and rename to `path` if the block ends well."""
     unfinished = unfinished_name(scratch or path.parent)
     try:
-        with open(unfinished, "wb", buffering=1 << 20) as file:
+        with naming(path), open(unfinished, "wb", buffering=1 << 20) as file:
             yield file
         os.replace(unfinished, path)
-    except OSError as error:
-        if error.filename in (None, str(unfinished)):
-            error.filename = str(path)  # a failed write names no file
-        raise
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or only the unfinished one. Name the one that the user knows."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename).endswith(UNFINISHED)):
+            error.filename = str(path)
+        raise

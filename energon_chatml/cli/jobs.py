@@ -1,0 +1,42 @@
+"""The options and the report that `convert` and `tokenize` share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..errors import UserError
+from ..jobs.rejects import RowCounts
+from . import printable
+
+workers_option = click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="Processes to use.  [default: every core]"
+)
+
+
+def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = click.option(
+        "--max-rejects",
+        type=click.FloatRange(0, 1),
+        default=0.05,
+        show_default=True,
+        metavar="FRACTION",
+        help="Exit with an error if a larger share of the rows is rejected.",
+    )(command)
+    command = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT or auto.")(
+        command
+    )
+    return workers_option(command)
+
+
+def report(counts: RowCounts, outcome: str, *, max_rejects: float) -> None:
+    lines = [f"Read {counts.read:,} rows: {counts.written:,} written, {counts.rejected:,} rejected."]
+    lines += [f"  {count:>9,}  {reason}" for reason, count in counts.rejected_by_reason.items()]
+    if counts.rejected:
+        lines.append(f"They are listed in {counts.rejects_path}.")
+    click.echo(printable("\n".join([*lines, outcome])))
+    if counts.rejected / counts.read > max_rejects:
+        raise UserError(
+            f"{counts.rejected / counts.read:.1%} of the rows were rejected, which is more than "
+            f"{max_rejects:.1%}. The good rows were written. Mend the others, or raise --max-rejects."
+        )

@@ -1,0 +1,90 @@
+"""Writing tar shards, with a listing from which they are indexed without being read again."""
+
+import contextlib
+import tarfile
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+
+from ..jobs.journal import Journal
+from .samples import Sample
+
+BLOCK = tarfile.BLOCKSIZE
+_TEMPLATE = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)  # a plain file: mode 644, mtime 0, no owner
+_MODE_AND_OWNER, _MTIME, _REST = _TEMPLATE[100:124], _TEMPLATE[136:148], _TEMPLATE[156:]
+_TEMPLATE_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _REST)
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    """One sample of a shard."""
+
+    key: str
+    part_sizes: dict[str, int]
+    fingerprints: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(map(member_size, self.part_sizes.values()))
+
+
+def member_size(content_size: int) -> int:
+    return BLOCK + content_size + -content_size % BLOCK
+
+
+def read_listing(path: Path) -> list[Entry]:
+    return msgspec.msgpack.decode(path.read_bytes(), type=list[Entry])
+
+
+class ShardWriter(contextlib.ExitStack):
+    """A tar file and its listing, which appear on a clean exit, and only if there was a sample.
+
+    An `indexed` one also gets Energon's .tar.idx. `files` then names all that was written.
+    """
+
+    def __init__(self, journal: Journal, path: Path, listing_path: Path, *, indexed: bool = True) -> None:
+        super().__init__()
+        self.journal, self.path, self.listing_path, self.indexed = journal, path, listing_path, indexed
+        self.entries: list[Entry] = []
+        self.files: list[Path] = []
+        self._file: BinaryIO | None = None
+
+    def add(self, key: str, sample: Sample) -> None:
+        sizes = {name: len(content) for name, content in sample.parts.items()}
+        file = self._file_for(Entry(key, sizes, sample.fingerprints))
+        for name, content in sample.parts.items():
+            file.write(_header(f"{key}.{name}".encode(), len(content)))
+            file.write(content)
+            file.write(bytes(-len(content) % BLOCK))
+
+    def copy(self, entry: Entry, members: bytes) -> None:
+        """Add a sample as it stood in another shard."""
+        self._file_for(entry).write(members)
+
+    def _file_for(self, entry: Entry) -> BinaryIO:
+        if self._file is None:
+            self._file = self.enter_context(self._writing())
+        self.entries.append(entry)
+        return self._file
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[BinaryIO]:
+        with self.journal.writing(self.path) as file:
+            yield file
+            file.write(bytes(2 * BLOCK))
+        self.journal.write(self.listing_path, msgspec.msgpack.encode(self.entries))
+        self.files = [self.path, self.listing_path]
+        if self.indexed:
+            offsets = np.array([0, *accumulate(entry.size for entry in self.entries)], "<u8")
+            self.files.append(self.path.with_suffix(".tar.idx"))
+            self.journal.write(self.files[-1], offsets.tobytes())
+
+
+def _header(name: bytes, size: int) -> bytes:
+    """What `TarInfo.tobuf` gives, in a tenth of its time."""
+    octal_size = b"%011o\0" % size
+    checksum = b"%06o\0 " % (_TEMPLATE_SUM + sum(name) + sum(octal_size))
+    return b"".join((name.ljust(100, b"\0"), _MODE_AND_OWNER, octal_size, _MTIME, checksum, _REST))

@@ -1,0 +1,143 @@
+"""JSON that isn't a row to a line: an array, {"data": [...]}, or indented objects one after another.
+
+The standard library's scanner finds each row's end in a sliding window, which gives true line numbers.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import UserError
+from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, row_too_long
+from .json_lines import parse_json, read_json_lines
+from .opening import OpenFile, format_of
+
+_ROW_LISTS = ("data", "rows", "records", "items", "examples", "instances")
+_ROW_LIST = re.compile(rf'"({"|".join(_ROW_LISTS)})"\s*:\s*\[\s*\{{', re.IGNORECASE)
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_LINE = re.compile(r"\S[^\n]*")
+_scan = json.JSONDecoder(strict=False).raw_decode
+
+
+def read_json(path: Path, file: OpenFile) -> Iterator[Batch]:
+    """The content decides between lines and a document, since both go by the name .json."""
+    if _is_json_lines(file.head, named_lines=format_of(path) != ".json"):
+        return read_json_lines(path, file)
+    rows = _Window(path, file.text).rows()
+    items = ((line, len(text), text.encode("utf-8", "surrogateescape")) for line, text in rows)
+    return batches_of(path, items, position=file.position, parse=parse_json)
+
+
+def _is_json_lines(head: str, *, named_lines: bool) -> bool:
+    lines = (found[0].strip() for found in _LINE.finditer(head))
+    first, second = next(lines, ""), next(lines, "")
+    if second:
+        opens = first.endswith(("[", "{")) or (first.startswith("[") and first.endswith(","))
+        return _is_object_or_list(first) or (not opens and _is_object_or_list(second))
+    if first.startswith("[") or "\r" in first:  # an array, or lines that end in a bare carriage return
+        return False
+    return named_lines or not _ROW_LIST.search(first)
+
+
+def _is_object_or_list(line: str) -> bool:
+    try:
+        return line[0] in "{[" and _scan(line)[1] == len(line)
+    except (ValueError, RecursionError):
+        return False
+
+
+class _Window:
+    """The part of a text that is being read. It grows only to hold a row that is longer than it."""
+
+    def __init__(self, path: Path, stream: IO[str]) -> None:
+        self.path, self.stream = path, stream
+        self.text, self.at, self.line = "", 0, 1
+
+    def rows(self) -> Iterator[tuple[int, str]]:
+        """Each row's line and its text."""
+        if self._peek() == "{":
+            yield from self._first_object()
+        while opening := self._peek():
+            if opening == "[":
+                yield from self._array()
+            else:
+                yield self.line, self._value()[1]
+                self._take(",")
+
+    def _array(self) -> Iterator[tuple[int, str]]:
+        self._take("[")
+        while not self._take("]"):
+            yield self.line, self._value()[1]
+            if not self._take(",") and self._peek() != "]":
+                raise self._broken("a comma or a closing bracket is missing", self.at)
+
+    def _first_object(self) -> Iterator[tuple[int, str]]:
+        """Either the holder of all the rows, too large to take whole, or just the first row."""
+        line, members, holds_rows = self.line, [], False
+        self._take("{")
+        while not self._take("}"):
+            name, name_text = self._value()
+            if not self._take(":"):
+                raise self._broken("a colon is missing", self.at)
+            if self._peek() == "[" and str(name).lower() in _ROW_LISTS:
+                holds_rows = True
+                yield from self._array()
+            else:
+                members.append(f"{name_text}:{self._value()[1]}")
+            self._take(",")
+        self._take(",")
+        if not holds_rows:
+            yield line, "{" + ",".join(members) + "}"
+
+    def _value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _scan(self.text, self.at)
+            except json.JSONDecodeError as error:
+                at_the_edge = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
+                if at_the_edge and self._read_more():
+                    continue
+                raise self._broken(error.msg, error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise self._broken(str(error), self.at) from None
+            if end < len(self.text) - 16 or not self._read_more():  # a number could go on
+                text = self.text[self.at : end]
+                self._advance(end)
+                return value, text
+
+    def _peek(self) -> str:
+        """The next character that isn't white space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self.text, self.at)):
+            self._advance(len(self.text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def _take(self, character: str) -> bool:
+        if self._peek() != character:
+            return False
+        self.at += 1
+        return True
+
+    def _advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def _read_more(self) -> bool:
+        held = len(self.text) - self.at
+        if held >= MAX_ROW_BYTES:
+            raise row_too_long(self.path, self.line)
+        if more := self.stream.read(min(max(BATCH_BYTES, held), MAX_ROW_BYTES - held)):
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def _broken(self, cause: str, at: int) -> UserError:
+        line = self.line + self.text.count("\n", self.at, at)
+        found = repr(self.text[at : at + 40]) if self.text[at:].strip() else "the end of the file"
+        return UserError(
+            f"{self.path}, line {line}: the JSON is broken at {found} ({cause}), so the rows after it can't "
+            "be told apart. Mend the file. In JSON Lines, a broken row costs only itself."
+        )
