@@ -7,12 +7,46 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from .encoders.audio_text import AudioTextTaskEncoder as AudioTextTaskEncoder
+    from .encoders.batches import FlatBatch as FlatBatch
+    from .encoders.captioned_image import CaptionedImageTaskEncoder as CaptionedImageTaskEncoder
+    from .encoders.chatml import ChatMLTaskEncoder as ChatMLTaskEncoder
+    from .flavors import AudioTextSample as AudioTextSample
+    from .flavors import AudioTextWebdataset as AudioTextWebdataset
+    from .flavors import CaptionedImageSample as CaptionedImageSample
+    from .flavors import CaptionedImageWebdataset as CaptionedImageWebdataset
+    from .flavors import ChatMLSample as ChatMLSample
+    from .flavors import ChatMLWebdataset as ChatMLWebdataset
+    from .loading.lightning import EnergonDataModule as EnergonDataModule
+    from .loading.loader import build_data_loader as build_data_loader
+    from .media.nested import NestedImagesHandler as NestedImagesHandler
+    from .patching import patch as patch
 
-_MODULES: dict[str, str] = {}
+_MODULES = {
+    "patch": ".patching",
+    "NestedImagesHandler": ".media.nested",
+    "AudioTextSample": ".flavors",
+    "AudioTextWebdataset": ".flavors",
+    "CaptionedImageSample": ".flavors",
+    "CaptionedImageWebdataset": ".flavors",
+    "ChatMLSample": ".flavors",
+    "ChatMLWebdataset": ".flavors",
+    "ChatMLTaskEncoder": ".encoders.chatml",
+    "CaptionedImageTaskEncoder": ".encoders.captioned_image",
+    "AudioTextTaskEncoder": ".encoders.audio_text",
+    "FlatBatch": ".encoders.batches",
+    "build_data_loader": ".loading.loader",
+    "EnergonDataModule": ".loading.lightning",
+}
+# A star import would fail without Lightning, which is optional.
+__all__ = [name for name in _MODULES if name != "EnergonDataModule"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

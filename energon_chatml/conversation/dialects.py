@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import zip_longest
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -16,6 +16,7 @@ _MESSAGE_LISTS = ("messages", "conversations", "conversation", "texts")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
 _ANSWERS = ("output", "completion", "response", "answer")
 _FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 
 
 def has_dialect(row: Mapping[str, Any]) -> bool:
@@ -45,12 +46,17 @@ def parse_stored(stored: Any, counts: Mapping[Media, int]) -> Conversation:
     fields = _row_fields(from_json(stored, "the conversation"))
     conversation, _ = _parse(fields)
     _place(conversation, counts)
-    if timestamps := fields.get("video_timestamps"):
-        try:
-            conversation.video_timestamps = msgspec.convert(timestamps, list[list[float]])
-        except msgspec.ValidationError:
-            raise malformed('"video_timestamps"', timestamps, "it must be lists of seconds") from None
+    if counts.get(Media.VIDEO):
+        conversation.video_timestamps = _seconds(fields, "video_timestamps", list[list[_Seconds]])
+        conversation.video_frame_seconds = _seconds(fields, "second_per_grid_ts", list[_Seconds])
     return conversation
+
+
+def _seconds(fields: dict[str, Any], name: str, shape: Any) -> Any:
+    try:
+        return msgspec.convert(fields.get(name, []), shape)
+    except msgspec.ValidationError as error:
+        raise malformed(f'"{name}"', fields[name], f"it must list seconds for each video ({error})") from None
 
 
 def _row_fields(row: Any) -> dict[str, Any]:

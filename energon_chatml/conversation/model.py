@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from ..errors import DataError
+
 
 class Media(str, enum.Enum):
     """The place of one image, video or audio clip in a turn. The n-th place takes the n-th file."""
@@ -79,6 +81,21 @@ class Conversation:
     id: Any = None
     #: For each video, the time of each of its frames, in seconds. Empty where they aren't known.
     video_timestamps: list[list[float]] = field(default_factory=list)
+    #: For each video, the time between its frames, which is all that Pai-Megatron-Patch stores.
+    video_frame_seconds: list[float] = field(default_factory=list)
+
+    def timestamps(self, video: int, frame_count: int) -> list[float]:
+        """The time of each frame of a video. With nothing stored, the usual 2 frames a second."""
+        if video < len(self.video_timestamps) and (stored := self.video_timestamps[video]):
+            if len(stored) != frame_count or stored != sorted(stored):
+                raise DataError(
+                    "media_mismatch",
+                    f"video {video + 1} has {frame_count} frames and {len(stored)} timestamps. "
+                    "Give one for each frame, in rising order.",
+                )
+            return stored
+        step = self.video_frame_seconds[video] if video < len(self.video_frame_seconds) else 0.5
+        return [index * step for index in range(frame_count)]
 
     @property
     def media(self) -> list[Media]:

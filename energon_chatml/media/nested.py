@@ -1,10 +1,12 @@
 """Nested parts: the pickled lists of images, videos and audio clips in a shard."""
 
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..errors import DataError
 from .images import Picture
@@ -15,6 +17,9 @@ from .video import sample_video
 IMAGE_LISTS = ("jpgs",)
 VIDEO_LISTS = ("videos", "mp4s")
 AUDIO_LISTS = ("wavs", "mp3s", "flacs", "audios")
+IMAGE_FILES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jp2")
+VIDEO_FILES = ("mp4", "mov", "mkv", "webm", "avi")
+AUDIO_FILES = ("wav", "flac", "mp3", "ogg", "opus", "m4a")
 MAX_PIXELS_IN_PART = 2**32  # 2,000 full-HD frames
 
 
@@ -48,7 +53,7 @@ class NestedReader:
 
     def images(self, data: bytes) -> list[Picture]:
         pictures = self._pictures(_as_list(load_lists(data)), "image")
-        _limit_pixels([pictures])
+        self._limit_pixels([pictures])
         return pictures
 
     def videos(self, data: bytes) -> list[Frames]:
@@ -56,7 +61,7 @@ class NestedReader:
         if items and _is_frame(items[0]):  # one video, stored without the outer list
             items = [items]
         videos = map_items(self.video, items, "video")
-        _limit_pixels(videos)
+        self._limit_pixels(videos)
         return videos
 
     def video(self, item: Any) -> Frames:
@@ -66,9 +71,12 @@ class NestedReader:
                 raise DataError("damaged_video", "the video has no frames. Replace or remove it.")
             return Frames(frames)
         sampled = sample_video(self.file(item))
-        video = Frames(map(Picture.open, sampled.frames))
+        video = Frames(self.picture(frame, swap_red_blue=False) for frame in sampled.frames)
         video.timestamps_seconds = sampled.timestamps_seconds
         return video
+
+    def picture(self, source: bytes | np.ndarray, *, swap_red_blue: bool) -> Any:
+        return Picture.open(source, swap_red_blue=swap_red_blue)
 
     def files(self, data: bytes) -> list[bytes]:
         return map_items(self.file, _as_list(load_lists(data)), "clip")
@@ -107,9 +115,32 @@ class NestedReader:
 
         def open_item(item: Any) -> Picture:
             source = array_to_rgb(item, white=white) if isinstance(item, np.ndarray) else self.file(item)
-            return Picture.open(source, swap_red_blue=self.swap_red_blue)
+            return self.picture(source, swap_red_blue=self.swap_red_blue)
 
         return map_items(open_item, items, noun)
+
+    def _limit_pixels(self, groups: Sequence[Sequence[Picture]]) -> None:
+        pixels = sum(picture.width * picture.height for pictures in groups for picture in pictures)
+        if pixels > MAX_PIXELS_IN_PART:
+            raise DataError(
+                "too_large",
+                f"the part has {pixels:,} pixels; the limit is {MAX_PIXELS_IN_PART:,}. Split the sample.",
+            )
+
+
+class EncodedReader(NestedReader):
+    """Gives each image as its file's bytes, unread. Arrays and swapped colours become lossless PNGs."""
+
+    def picture(self, source: bytes | np.ndarray, *, swap_red_blue: bool) -> bytes:
+        if isinstance(source, bytes) and not swap_red_blue:
+            return source
+        file = io.BytesIO()
+        pixels = Picture.open(source, swap_red_blue=swap_red_blue).pixels()
+        Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def _limit_pixels(self, groups: Sequence[Sequence[Picture]]) -> None:
+        pass
 
 
 def decode_videos(decode: Callable[[Picture], Any], videos: Sequence[Sequence[Picture]]) -> list[list[Any]]:
@@ -148,16 +179,7 @@ def _as_list(value: Any) -> list[Any]:
 
 def _is_frame(item: Any) -> bool:
     if isinstance(item, str):
-        return extension_of(item) in ("jpg", "jpeg", "png", "webp")
+        return extension_of(item) in IMAGE_FILES
     if isinstance(item, bytes):
         return item.startswith((b"\xff\xd8", b"\x89PNG"))
     return isinstance(item, np.ndarray) and item.ndim < 4
-
-
-def _limit_pixels(groups: Sequence[Sequence[Picture]]) -> None:
-    pixels = sum(picture.width * picture.height for pictures in groups for picture in pictures)
-    if pixels > MAX_PIXELS_IN_PART:
-        raise DataError(
-            "too_large",
-            f"the part has {pixels:,} pixels; the limit is {MAX_PIXELS_IN_PART:,}. Split the sample.",
-        )

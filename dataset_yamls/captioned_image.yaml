@@ -1,0 +1,4 @@
+# Copy to DATASET/.nv-meta/dataset.yaml.
+__module__: energon_chatml
+__class__: CaptionedImageWebdataset
+sample_type: {__module__: energon_chatml, __class__: CaptionedImageSample}

@@ -1,0 +1,36 @@
+"""Images with a caption each, or alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.energon import Sample
+
+from .factory import MediaWebdataset, Parts, caption_and_id, only_item
+from .parts import IMAGE_PARTS
+
+
+@dataclass(kw_only=True, slots=True)
+class CaptionedImageSample(Sample):
+    #: In the type of the decoder's spec: by default a float [3, H, W] tensor in [0, 1].
+    image: Any
+    #: None in an image-only corpus.
+    caption: str | None = None
+    #: The source row's own id, or else the sample's key.
+    id: Any = None
+
+
+class CaptionedImageWebdataset(MediaWebdataset[CaptionedImageSample]):
+    """Reads one image a sample, with its caption from a .txt part or from "caption" in a .json part."""
+
+    __sample_type__ = CaptionedImageSample
+    extensions = frozenset(("json", "txt", *IMAGE_PARTS))
+    optional_fields = ("caption", "id")
+
+    def find_fields(self, parts: Parts) -> Parts:
+        caption, row_id = caption_and_id(parts)
+        return {"image": only_item(parts, IMAGE_PARTS, "image"), "caption": caption, "id": row_id}
+
+    def settle_fields(self, fields: Parts) -> Parts:
+        if fields.get("id") is None:
+            fields["id"] = fields["__key__"]
+        return fields

@@ -1,0 +1,79 @@
+"""Conversations with images, videos and audio."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from megatron.energon import Sample
+
+from ..conversation.values import from_json
+from ..media.nested import Frames
+from .factory import MediaWebdataset, Parts, as_text, missing_part, parts_with
+from .parts import AUDIO_PARTS, IMAGE_PARTS, VIDEO_PARTS
+
+
+@dataclass(kw_only=True, slots=True)
+class ChatMLSample(Sample):
+    #: The stored JSON, as a string.
+    conversation: str
+    #: Images in the type of the decoder's spec: by default float [3, H, W] tensors in [0, 1].
+    imgs: list[Any] = field(default_factory=list)
+    #: For each video, its frames, in the same type as the images.
+    videos: list[list[Any]] = field(default_factory=list)
+    #: For each clip, its `waveform` and `sampling_rate`.
+    audios: list[Any] = field(default_factory=list)
+
+
+class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
+    """Reads our ChatML shards, and those of Pai-Megatron-Patch, Megatron-Bridge and FlagScale."""
+
+    __sample_type__ = ChatMLSample
+    extensions = frozenset(("json", *IMAGE_PARTS, *VIDEO_PARTS, *AUDIO_PARTS))
+    optional_fields = ("imgs", "videos", "audios", "tools")
+    field_aliases: ClassVar = {"audio": "audios", "tools": "tools"}
+
+    def find_fields(self, parts: Parts) -> Parts:
+        conversation = parts.get("conversation.json") or parts.get("json")
+        if conversation is None:
+            raise missing_part("json or conversation.json part")
+        fields: Parts = {"conversation": conversation}
+        for name, extensions in (("imgs", IMAGE_PARTS), ("videos", VIDEO_PARTS), ("audios", AUDIO_PARTS)):
+            fields[name] = []
+            for part in parts_with(parts, extensions):
+                fields[name] += _as_list(parts[part])
+        return fields
+
+    def settle_fields(self, fields: Parts) -> Parts:
+        for name in ("imgs", "videos", "audios"):
+            fields[name] = _as_list(fields.get(name))
+        extras = {}
+        if tools := fields.pop("tools", None):
+            extras["tools"] = tools
+        if videos := fields["videos"]:
+            timestamps = [getattr(video, "timestamps_seconds", None) or [] for video in videos]
+            if any(timestamps):  # a video file was sampled just now
+                extras["video_timestamps"] = timestamps
+            fields["videos"] = [list(video) for video in videos]
+        fields["conversation"] = _as_json(fields.get("conversation"), extras)
+        return fields
+
+
+def _as_list(media: Any) -> list[Any]:
+    """A nested part is a list already. `Frames` are one video."""
+    if isinstance(media, list) and not isinstance(media, Frames):
+        return media
+    return [] if media is None else [media]
+
+
+def _as_json(conversation: Any, extras: Parts) -> str:
+    if conversation is None:
+        raise missing_part("conversation")
+    if isinstance(conversation, bytes | str):
+        conversation = as_text(conversation)
+        if not extras:
+            return conversation
+        conversation = from_json(conversation, "the conversation")
+    if extras:
+        wrapped = conversation if isinstance(conversation, dict) else {"conversations": conversation}
+        conversation = {**wrapped, **extras}
+    return json.dumps(conversation, ensure_ascii=False)
