@@ -114,9 +114,20 @@ def test_an_id_that_does_not_fit_is_refused_at_that_call(tmp_path, bad):
     assert read(tmp_path / "d") == [[1, 65535], [3]]
 
 
+@pytest.mark.parametrize("length", [1, 200, 5000])
+@pytest.mark.parametrize("misfit", [2**31, 2**32, -(2**31) - 1])
+def test_int32_has_limits_too(tmp_path, length, misfit):
+    builder = IndexedDatasetBuilder(f"{tmp_path}/d.bin", np.int32)
+    with pytest.raises(UserError, match=f"The token id {misfit} doesn't fit"):
+        builder.add_item([5] * length + [misfit])
+    builder.add_document([2**31 - 1] * length, [length])
+    builder.finalize(f"{tmp_path}/d.idx")
+    assert read(tmp_path / "d") == [[2**31 - 1] * length]
+
+
 def test_bad_lengths_and_modes_add_nothing(tmp_path):
     builder = IndexedDatasetBuilder(f"{tmp_path}/d.bin", multimodal=True)
-    for lengths, modes in [([1, 2**31], [0, 0]), ([1, 1], [0, 200])]:
+    for lengths, modes in [([1, -1], [0, 0]), ([1, 1], [0, 200])]:
         with pytest.raises(OverflowError):
             builder.add_document([8, 9], lengths, modes)
     builder.add_document([3], [1])
@@ -130,6 +141,13 @@ def test_offsets_past_32_bits(tmp_path):
     builder.add_document([0], [2**29, 2**29, 1])
     builder.finalize(f"{tmp_path}/d.idx")
     assert IndexedDataset(f"{tmp_path}/d").index.sequence_pointers.tolist() == [0, 2**31, 2**32]
+
+
+def test_a_length_past_32_bits_is_refused(tmp_path):
+    builder = IndexedDatasetBuilder(f"{tmp_path}/d.bin")
+    builder.add_document([0], [2**31])
+    with pytest.raises(UserError, match="2,147,483,648 tokens"):
+        builder.finalize(f"{tmp_path}/d.idx")
 
 
 def test_a_failed_finalize_leaves_no_index(tmp_path):

@@ -55,7 +55,7 @@ class _Commands(click.Group):
 
 def _explain(error: OSError) -> str:
     message = f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         message += " Free some space and run the same command again."
     return message
 

@@ -2,18 +2,15 @@
 
 import contextlib
 import io
+import logging
 import os
-import random
 import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import yaml
-from braceexpand import braceexpand
 from tqdm import tqdm
 
 from ..conversation import has_dialect
@@ -26,9 +23,9 @@ from ..sources.json_lines import parse_json
 from .columns import SampleType
 from .conversion import DEFAULT_VAL, check_val
 from .metadata import META, dataset_yaml, to_yaml
+from .shard_splits import extend_split, new_split, read_split, shards_in
 
 _SURVEYED_MEMBERS = 200
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 _ENERGONS_SPLIT = "split.unused.yaml"
 
 
@@ -61,8 +58,8 @@ def prepare(
         raise UserError(f"{meta / 'dataset.yaml'} exists. Add --overwrite to give it the type {sample_type}.")
     if writes_yaml:
         sample_type = sample_type or _type_of_shard(folder / names[0])
-    earlier = None if overwrite else _read_split(meta / "split.yaml")
-    split = _extend_split(earlier, names) if earlier else {"split_parts": _new_split(names, val)}
+    earlier = None if overwrite else read_split(meta / "split.yaml")
+    split = extend_split(earlier, names) if earlier else {"split_parts": new_split(names, val)}
     counts = _index(folder, names, min(workers or available_cores(), len(names)))
     if split != earlier:
         with whole_file(meta / "split.yaml") as file:
@@ -70,7 +67,7 @@ def prepare(
     if sample_type:
         with whole_file(meta / "dataset.yaml") as file:
             file.write(dataset_yaml(sample_type))
-    samples = {part: sum(counts[name] for name in _expand(split, part)) for part in split["split_parts"]}
+    samples = {part: sum(counts[name] for name in shards_in(split, part)) for part in split["split_parts"]}
     return PrepareSummary(sample_type, len(names), samples)
 
 
@@ -85,7 +82,21 @@ def _shard_names(folder: Path) -> list[str]:
         raise UserError(
             f"{folder / odd}: Energon reads braces and backslashes as a pattern. Rename the file."
         )
+    for name in names:
+        _require_ending(folder / name)
     return names
+
+
+def _require_ending(path: Path) -> None:
+    """A tar file that was cut between two members would pass for a shorter one."""
+    with open(path, "rb") as file:
+        file.seek(max(path.stat().st_size - tarfile.BLOCKSIZE, 0))
+        if file.read() != bytes(tarfile.BLOCKSIZE):
+            raise _damaged(path, "it doesn't end as one does")
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path} is cut short, or not a plain tar file ({cause}). Replace or remove it.")
 
 
 @contextlib.contextmanager
@@ -94,9 +105,7 @@ def _open_shard(path: Path) -> Iterator[tarfile.TarFile]:
         with tarfile.open(path, "r:") as tar:
             yield tar
     except tarfile.TarError as error:
-        raise UserError(
-            f"{path} is cut short, or not a plain tar file ({error}). Replace or remove it."
-        ) from None
+        raise _damaged(path, error) from None
 
 
 def _type_of_shard(path: Path) -> SampleType:
@@ -126,6 +135,8 @@ def _index(folder: Path, names: list[str], workers: int) -> dict[str, int]:
     from megatron.energon import BaseWebdatasetFactory
 
     said = io.StringIO()
+    logger = logging.getLogger(BaseWebdatasetFactory.prepare_dataset.__module__)
+    was_disabled, logger.disabled = logger.disabled, True  # it logs a traceback for a damaged shard
     try:
         with contextlib.redirect_stdout(said):
             BaseWebdatasetFactory.prepare_dataset(
@@ -134,7 +145,7 @@ def _index(folder: Path, names: list[str], workers: int) -> dict[str, int]:
                 split_parts_ratio=[("train", 1)],
                 split_config=_ENERGONS_SPLIT,
                 workers=workers,
-                progress_fn=lambda items, total: tqdm(items, total=total, disable=None, leave=False),
+                progress_fn=lambda items, total: iter(tqdm(items, total=total, disable=None, leave=False)),
             )
     except SystemExit:  # how Energon reports a repeated key, after printing it
         example = "".join(re.findall('key: (".*")', said.getvalue()))
@@ -142,47 +153,16 @@ def _index(folder: Path, names: list[str], workers: int) -> dict[str, int]:
             f"{folder}: two samples have the key {example}, and Energon needs each to be unique. "
             "`energon prepare --fix-duplicates` renames them."
         ) from None
+    except AssertionError as error:
+        if not (failed := re.fullmatch(r"Shard (.*) has no samples\.", str(error))):
+            raise
+        with _open_shard(folder / failed[1]) as tar:
+            tar.getmembers()
+        raise UserError(
+            f"{folder / failed[1]} holds no sample, or its index can't be written beside it. "
+            "Remove it, or check the folder's permissions and free space."
+        ) from None
     finally:
+        logger.disabled = was_disabled
         (folder / META / _ENERGONS_SPLIT).unlink(missing_ok=True)
     return parse_json((folder / META / ".info.json").read_bytes())["shard_counts"]
-
-
-def _new_split(names: list[str], val: float) -> dict[str, list[str]]:
-    """By name where the shards' names say so. Otherwise val gets at least one, if train keeps one."""
-    parts: dict[str, list[str]] = {"train": [], "val": [], "test": []}
-    for name in names:
-        parts[(_SPLIT_IN_NAME.findall(name.lower()) or ["train"])[0]].append(name)
-    if not parts["train"]:
-        parts = {"train": names, "val": [], "test": []}
-    if val and not parts["val"]:
-        shards = parts["train"]
-        chosen = set(random.Random(0).sample(shards, min(max(1, round(val * len(shards))), len(shards) - 1)))
-        parts["train"] = [name for name in shards if name not in chosen]
-        parts["val"] = [name for name in shards if name in chosen]
-    return parts
-
-
-def _read_split(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        split = yaml.safe_load(path.read_bytes())
-        if all(isinstance(name, str) for part in split["split_parts"] for name in _expand(split, part)):
-            return split
-    except (yaml.YAMLError, TypeError, KeyError, ValueError):
-        pass
-    raise UserError(f"{path} doesn't list shards under split_parts. Mend it, or add --overwrite.")
-
-
-def _expand(split: dict[str, Any], part: str) -> list[str]:
-    return [name for pattern in split["split_parts"][part] for name in braceexpand(pattern)]
-
-
-def _extend_split(earlier: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    parts = {part: _expand(earlier, part) for part in earlier["split_parts"]}
-    listed, present = {name for shards in parts.values() for name in shards}, set(names)
-    if listed == present:
-        return earlier
-    parts = {part: [name for name in shards if name in present] for part, shards in parts.items()}
-    parts.setdefault("train", []).extend(name for name in names if name not in listed)
-    return {**earlier, "split_parts": parts}

@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
 
 from ..conversation.values import malformed
 from ..errors import DataError
@@ -28,7 +28,7 @@ def locate(reference: Any, root: str, suffixes: Sequence[str]) -> bytes | str:
     if reference[:5].lower() == "data:":
         return _data_of(reference)
     if reference[:7].lower() == "file://":
-        reference = unquote(urlsplit(reference).path)
+        reference = unquote(reference[7:].removeprefix("localhost"))
     elif _URL.match(reference.lstrip()):
         raise DataError(
             "url", f"{reference!r:.200} is a URL, and none is fetched. Download it, and give its path."

@@ -9,7 +9,7 @@ import contextlib
 import io
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +21,6 @@ from .index import write_index
 
 _BUFFER_BYTES = 1 << 18
 _INDEX_PIECE = 1 << 15  # sequences; their offsets stay in the CPU's cache
-_MAX_PACKERS = 1 << 14
 
 
 def patch_builder() -> bool:
@@ -30,103 +29,132 @@ def patch_builder() -> bool:
         from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
     except ImportError:
         return False
-    for name in ("_packers", "add_item", "add_document", "finalize"):
-        setattr(IndexedDatasetBuilder, name, vars(_FastBuilder)[name])
+    for method in (add_item, add_document, finalize):
+        setattr(IndexedDatasetBuilder, method.__name__, method)
     return True
 
 
 class _Column(array.array):
     """A list of integers, as the builder's other methods expect, at 1 to 8 bytes for each."""
 
-    def __iadd__(self, values: Iterable[int]) -> "_Column":  # type: ignore[override, misc]
+    def __iadd__(self, values: Iterable[int]) -> "_Column":  # type: ignore[misc]
         self.extend(values)
         return self
 
 
-class _Packers(dict[int, Callable[..., bytes]]):
-    """For each length, a function from that many ids to their bytes.
+def _after_draining(name: str) -> Callable[..., Any]:
+    def method(self: "_BufferedFile", *arguments: Any) -> Any:
+        self.drain()
+        return getattr(self._file, name)(*arguments)
 
-    `struct` is more than twice as fast as numpy at this, and checks each id's range as it goes.
-    """
-
-    def __init__(self, dtype: Any) -> None:
-        self.code = np.dtype(dtype).char
-
-    def __missing__(self, length: int) -> Callable[..., bytes]:
-        if len(self) >= _MAX_PACKERS:
-            self.clear()
-        pack = self[length] = struct.Struct(f"{length}{self.code}").pack
-        return pack
+    return method
 
 
-class _FastBuilder:
-    """Holds the replacements. `self` is always one of Megatron's builders."""
+class _BufferedFile:
+    """Stands in for `data_file`. Any use but appending to `waiting` first writes that out."""
 
-    data_file: Any
-    dtype: Any
-    multimodal: bool
-    sequence_lengths: Any
-    sequence_modes: Any
-    document_indices: Any
+    __slots__ = ("_code", "_file", "itemsize", "packers", "short", "waiting")
 
-    @cached_property
-    def _packers(self) -> _Packers:
-        """Every replacement asks for this first, which takes over a builder however it was made."""
-        self.sequence_lengths = _Column("i", self.sequence_lengths)
-        self.document_indices = _Column("q", self.document_indices)
-        if self.multimodal:
-            self.sequence_modes = _Column("b", self.sequence_modes)
-        if not self.data_file.closed:
-            self.data_file = io.BufferedWriter(self.data_file, _BUFFER_BYTES)
-        return _Packers(self.dtype)
+    def __init__(self, file: Any, dtype: np.dtype) -> None:
+        self._file, self._code, self.itemsize = file, dtype.char, dtype.itemsize
+        # For each length up to that at which `pack` is as fast, a function from so many ids to their bytes.
+        self.short = 96 if dtype == np.int32 else 2048
+        self.packers = [struct.Struct(f"{length}{dtype.char}").pack for length in range(self.short)]
+        self.waiting = bytearray()
 
-    def add_item(self, tensor: Any, mode: int = 0) -> None:
-        """Add one sequence, given as a list, a numpy array or a tensor."""
-        packers = self._packers
-        # Written out here and in add_document: one more call would slow short items by a tenth.
+    # Named one by one, because a __getattr__ would slow down every attribute of the class.
+    write, writelines, flush, close = map(_after_draining, ("write", "writelines", "flush", "close"))
+    seek, tell, truncate, fileno = map(_after_draining, ("seek", "tell", "truncate", "fileno"))
+    name = property(lambda self: self._file.name)
+    closed = property(lambda self: self._file.closed)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.drain()
+
+    def drain(self) -> None:
+        if self.waiting:
+            self._file.write(self.waiting)
+            self.waiting = bytearray()
+
+    def pack(self, tokens: Any) -> bytes:
+        """On a list, `struct` and `array` are much faster than numpy, and check each id's range too."""
+        if type(tokens) is list:
+            try:
+                if len(tokens) < self.short:
+                    return self.packers[len(tokens)](*tokens)
+                if self._code != "i":
+                    return struct.Struct(f"{len(tokens)}{self._code}").pack(*tokens)
+                # Only the unsigned type has a quick path, so the sign bits are looked at afterwards.
+                unsigned = array.array("I")
+                unsigned.fromlist(tokens)
+                if (data := unsigned.tobytes())[3::4].isascii():
+                    return data
+            except (struct.error, OverflowError, TypeError):
+                pass
+        return _checked_array(tokens, np.dtype(self._code)).tobytes()
+
+
+def _take_over(builder: Any) -> _BufferedFile:
+    """Give a builder its buffer and compact bookkeeping on first use, however and whenever it was made."""
+    builder.sequence_lengths = _Column("I", builder.sequence_lengths)
+    builder.document_indices = _Column("Q", builder.document_indices)
+    if builder.multimodal:
+        builder.sequence_modes = _Column("b", builder.sequence_modes)
+    builder.data_file = _BufferedFile(builder.data_file, np.dtype(builder.dtype))
+    return builder.data_file
+
+
+def add_item(self: Any, tensor: Any, mode: int = 0) -> None:
+    """Add one sequence, given as a list, a numpy array or a tensor."""
+    file = self.data_file
+    if type(file) is not _BufferedFile:
+        file = _take_over(self)
+    # Short lists are packed right here, since the cost of a call is a fifth of theirs.
+    if type(tensor) is list and (length := len(tensor)) < file.short:
         try:
-            data = packers[length := len(tensor)](*tensor) if type(tensor) is list else None
+            data = file.packers[length](*tensor)
         except struct.error:
-            data = None
-        if data is None:
-            data = _checked_array(tensor, self.dtype)
-            length = data.size
-        if self.multimodal:
-            self.sequence_modes.append(mode)
-        self.data_file.write(data)
-        self.sequence_lengths.append(length)
+            data = file.pack(tensor)
+            length = len(data) // file.itemsize
+    else:
+        data = file.pack(tensor)
+        length = len(data) // file.itemsize
+    if self.multimodal:
+        self.sequence_modes.append(mode)
+    self.sequence_lengths.append(length)
+    waiting = file.waiting
+    waiting += data
+    if len(waiting) >= _BUFFER_BYTES:
+        file.drain()
 
-    def add_document(self, tensor: Any, lengths: Iterable[int], modes: Iterable[int] | None = None) -> None:
-        """Add one document, made of sequences of the given lengths."""
-        packers = self._packers
-        try:
-            data = packers[len(tensor)](*tensor) if type(tensor) is list else None
-        except struct.error:
-            data = None
-        if data is None:
-            data = _checked_array(tensor, self.dtype)
-        if type(lengths) is not list:
-            lengths = list(lengths)
-        if self.multimodal:
-            modes = array.array("b", [0] * len(lengths) if modes is None else modes)
-        self.sequence_lengths.fromlist(lengths)  # all or nothing, and the last step that can refuse
-        if self.multimodal:
-            self.sequence_modes.extend(modes)
-        self.document_indices.append(len(self.sequence_lengths))
-        self.data_file.write(data)
 
-    def finalize(self, idx_path: str) -> None:
-        """Close the .bin file and write the .idx file, which appears only if all goes well."""
-        _ = self._packers
-        with _index_file(str(idx_path)) as file:
-            self.data_file.close()
-            write_index(
-                file,
-                dtype=self.dtype,
-                lengths=partial(_in_pieces, self.sequence_lengths, np.int32),
-                boundaries=partial(_in_pieces, self.document_indices, np.int64),
-                modes=np.asarray(self.sequence_modes, np.int8) if self.multimodal else None,
-            )
+def add_document(self: Any, tensor: Any, lengths: Iterable[int], modes: Iterable[int] | None = None) -> None:
+    """Add one document, made of sequences of the given lengths."""
+    file = self.data_file if type(self.data_file) is _BufferedFile else _take_over(self)
+    data, lengths = file.pack(tensor), list(lengths)
+    if self.multimodal:
+        modes = array.array("b", [0] * len(lengths) if modes is None else modes)
+    self.sequence_lengths.fromlist(lengths)  # all or nothing, and the last step that can refuse
+    if self.multimodal:
+        self.sequence_modes.extend(modes)
+    self.document_indices.append(len(self.sequence_lengths))
+    file.waiting += data
+    if len(file.waiting) >= _BUFFER_BYTES:
+        file.drain()
+
+
+def finalize(self: Any, idx_path: str) -> None:
+    """Close the .bin file and write the .idx file, which appears only if all goes well."""
+    with _index_file(str(idx_path)) as file:
+        self.data_file.close()
+        write_index(
+            file,
+            dtype=self.dtype,
+            lengths=partial(_in_pieces, self.sequence_lengths, np.int32),
+            boundaries=partial(_in_pieces, self.document_indices, np.int64),
+            modes=np.asarray(self.sequence_modes, np.int8) if self.multimodal else None,
+        )
 
 
 def _checked_array(tokens: Any, dtype: Any) -> np.ndarray:
@@ -147,8 +175,11 @@ def _checked_array(tokens: Any, dtype: Any) -> np.ndarray:
 
 
 def _in_pieces(column: Any, dtype: Any) -> Iterator[np.ndarray]:
-    values = np.asarray(column, dtype)
-    return (values[start : start + _INDEX_PIECE] for start in range(0, len(values), _INDEX_PIECE))
+    for start in range(0, len(column), _INDEX_PIECE):
+        values = np.asarray(column[start : start + _INDEX_PIECE])
+        if (largest := values.max()) > np.iinfo(dtype).max:
+            raise UserError(f"A sequence has {largest:,} tokens, more than an index can state. Split it.")
+        yield values.astype(dtype)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,15 @@
-"""Sampling a video file into JPEG frames and their timestamps."""
+"""Sampling a video file into JPEG frames and their timestamps, decoding as little of it as we can.
+
+A first pass reads the packets' times and decodes nothing. The second decodes only from the keyframe before
+each chosen frame, and leaves out frames on which no other depends. The pixels are those of a full decode.
+"""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -14,12 +21,28 @@ from .images import MAX_PIXELS, encode_jpeg
 DEFAULT_FPS = 2.0
 DEFAULT_MAX_FRAMES = 128
 _JPEG_QUALITY = 90
+# In these, a packet states when its frame is shown. AVI and bare streams give only the order of decoding.
+_TIMED_CONTAINERS = ("mov", "matroska", "flv", "mpegts")
 
 
 @dataclass(frozen=True, slots=True)
 class SampledVideo:
     frames: list[bytes] = field(repr=False)
     timestamps_seconds: list[float]
+
+
+class _Packet(NamedTuple):
+    time: int  # in the stream's time base
+    is_keyframe: bool
+    is_shown: bool  # an edit list can hide the frames before a cut
+
+
+class _Timeline(NamedTuple):
+    packets: list[_Packet]  # in the order of decoding
+    times: list[int]  # of the frames shown, in order
+    seconds: list[float]  # the same, from the first
+    duration_seconds: float
+    is_exact: bool
 
 
 def sample_times(duration_seconds: float, *, fps: float, max_frames: int) -> list[float]:
@@ -32,36 +55,124 @@ def sample_times(duration_seconds: float, *, fps: float, max_frames: int) -> lis
 def sample_video(
     source: bytes | Path, *, fps: float = DEFAULT_FPS, max_frames: int = DEFAULT_MAX_FRAMES
 ) -> SampledVideo:
-    """Take the first frame at or after each sample time, upright."""
+    """Take the frame nearest to each sample time, upright, and no frame twice."""
     with open_container(source, "video") as container:
-        stream = container.streams.video[0]
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        frame_seconds = 1 / float(stream.average_rate or 25)
-        duration_seconds = _duration_seconds(container)
-        wanted = sample_times(duration_seconds, fps=fps, max_frames=max_frames)[::-1]
-        video = SampledVideo([], [])
-        start = time = None
-        for index, frame in enumerate(container.decode(stream)):
-            time = index * frame_seconds if frame.time is None else frame.time
-            start = time if start is None else start
-            time -= start
-            if wanted and time >= wanted[-1] - frame_seconds / 2:
-                video.frames.append(_upright_jpeg(frame))
-                video.timestamps_seconds.append(round(time, 6))
-                while wanted and time >= wanted[-1] - frame_seconds / 2:
-                    wanted.pop()
-    if time is None or time < 0.9 * duration_seconds - 1:
-        raise damaged("video", f"its frames end at {time or 0:.1f} s of {duration_seconds:.1f} s")
-    return video
+        timeline = _read_timeline(container)
+    wanted = sample_times(timeline.duration_seconds, fps=fps, max_frames=max_frames)
+    chosen = sorted({_nearest(timeline.seconds, time) for time in wanted})
+    frames: dict[int, bytes] = {}
+    if timeline.is_exact:
+        with open_container(source, "video") as container:
+            frames = dict(_decode_chosen(container, timeline, chosen))
+    if len(frames) < len(chosen):  # also where a keyframe turns out not to stand alone
+        with open_container(source, "video") as container:
+            frames = dict(_decode_all(container, timeline, chosen))
+    if not frames or len(frames) < len(chosen) - 1:  # a codec's last packet may hold no picture
+        raise damaged("video", f"only {len(frames)} of {len(chosen)} sampled frames can be decoded")
+    indices = sorted(frames)
+    return SampledVideo([frames[i] for i in indices], [round(timeline.seconds[i], 6) for i in indices])
 
 
-def _duration_seconds(container: InputContainer) -> float:
+def _read_timeline(container: InputContainer) -> _Timeline:
     stream = container.streams.video[0]
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    if container.duration:
-        return container.duration / av.time_base
-    raise damaged("video", "it doesn't state its duration")
+    tick = float(stream.time_base or 1)
+    frame_seconds = 1 / float(stream.average_rate or 25)
+    is_exact = container.format.name.split(",")[0] in _TIMED_CONTAINERS
+    packets: list[_Packet] = []
+    last_packets = {}
+    for packet in container.demux():
+        if not packet.size:
+            continue
+        last_packets[packet.stream_index] = packet
+        if packet.stream_index == stream.index:
+            is_exact = is_exact and packet.pts is not None
+            time = packet.pts if is_exact else packet.dts
+            if time is None:
+                time = packets[-1].time + max(1, round(frame_seconds / tick)) if packets else 0
+            packets.append(_Packet(time, packet.is_keyframe, not packet.is_discard))
+    times = sorted(packet.time for packet in packets if packet.is_shown)
+    if not times:
+        raise damaged("video", "it has no frames")
+    seconds = [(time - times[0]) * tick for time in times]
+    timeline = _Timeline(packets, times, seconds, seconds[-1] + frame_seconds, is_exact)
+    _refuse_if_cut(container, timeline, list(last_packets.values()))
+    return timeline
+
+
+def _refuse_if_cut(container: InputContainer, timeline: _Timeline, last_packets: list[Any]) -> None:
+    stream = container.streams.video[0]
+    stated = (container.duration or 0) / av.time_base
+    if container.format.name == "avi":  # FFmpeg shortens a cut AVI's duration to match
+        stated = max(stated, stream.frames * float(stream.time_base or 0))
+    # The sound may go on after the picture.
+    ends = [float((last.pts + (last.duration or 0)) * last.time_base) for last in last_packets if last.pts]
+    found = max(timeline.duration_seconds, timeline.times[-1] * float(stream.time_base or 0), *ends)
+    if found < 0.95 * stated - 0.25 or any(last.is_corrupt for last in last_packets):
+        raise damaged("video", f"it breaks off at {found:.1f} s of {stated:.1f} s")
+
+
+def _nearest(seconds: list[float], time: float) -> int:
+    after = min(bisect_left(seconds, time), len(seconds) - 1)
+    return after - 1 if after and time - seconds[after - 1] <= seconds[after] - time + 1e-9 else after
+
+
+def _needed_packets(packets: list[_Packet], wanted_times: dict[int, int]) -> list[bool]:
+    """Each wanted frame's packet and those before it, back to a keyframe that is shown no later than it."""
+    needed, earliest = [], math.inf
+    for packet in reversed(packets):
+        if packet.time in wanted_times:
+            earliest = min(earliest, packet.time)
+        needed.append(earliest < math.inf)
+        if packet.is_keyframe and packet.time <= earliest:
+            earliest = math.inf
+    return needed[::-1]
+
+
+def _decoder(container: InputContainer) -> Any:
+    decoder = container.streams.video[0].codec_context
+    decoder.options = {"max_pixels": str(MAX_PIXELS)}
+    decoder.thread_count = 1  # each core has a worker of its own
+    return decoder
+
+
+def _decode_chosen(
+    container: InputContainer, timeline: _Timeline, chosen: list[int]
+) -> Iterator[tuple[int, bytes]]:
+    index_of_time = {timeline.times[index]: index for index in chosen}
+    needed = _needed_packets(timeline.packets, index_of_time)
+    decoder = _decoder(container)
+    # HEVC's "non-reference" frames can still be referred to from a higher temporal layer.
+    can_skip = decoder.name == "h264"
+    packets = (packet for packet in container.demux(video=0) if packet.size)
+    for is_needed, next_is_needed, packet in zip(needed, [*needed[1:], False], packets, strict=False):
+        if not is_needed:
+            continue
+        if can_skip:
+            decoder.skip_frame = "DEFAULT" if packet.pts in index_of_time else "NONREF"
+        frames = decoder.decode(packet)
+        if not next_is_needed:
+            frames += decoder.decode(None)
+            decoder.flush_buffers()
+        for frame in frames:
+            if frame.pts in index_of_time and not frame.is_corrupt:
+                yield index_of_time[frame.pts], _upright_jpeg(frame)
+
+
+def _decode_all(
+    container: InputContainer, timeline: _Timeline, chosen: list[int]
+) -> Iterator[tuple[int, bytes]]:
+    _decoder(container)
+    waiting = chosen[::-1]
+    for count, frame in enumerate(container.decode(video=0)):
+        index = (
+            bisect_left(timeline.times, frame.pts) if timeline.is_exact and frame.pts is not None else count
+        )
+        if index >= waiting[-1]:
+            while waiting and index >= waiting[-1]:
+                waiting.pop()
+            yield min(index, len(timeline.times) - 1), _upright_jpeg(frame)
+            if not waiting:
+                return
 
 
 def _upright_jpeg(frame: av.VideoFrame) -> bytes:

@@ -6,6 +6,7 @@ The standard library's scanner finds each row's end in a sliding window, which g
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +18,7 @@ from .opening import OpenFile, format_of
 _ROW_LISTS = ("data", "rows", "records", "items", "examples", "instances")
 _ROW_LIST = re.compile(rf'"({"|".join(_ROW_LISTS)})"\s*:\s*\[\s*\{{', re.IGNORECASE)
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
-_LINE = re.compile(r"\S[^\n]*")
+_LINE = re.compile(r"^[ \t]*\S.*", re.MULTILINE)
 _scan = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -31,11 +32,12 @@ def read_json(path: Path, file: OpenFile) -> Iterator[Batch]:
 
 
 def _is_json_lines(head: str, *, named_lines: bool) -> bool:
-    lines = (found[0].strip() for found in _LINE.finditer(head))
-    first, second = next(lines, ""), next(lines, "")
-    if second:
-        opens = first.endswith(("[", "{")) or (first.startswith("[") and first.endswith(","))
-        return _is_object_or_list(first) or (not opens and _is_object_or_list(second))
+    first, *others = [found[0].rstrip() for found in islice(_LINE.finditer(head), 20)] or [""]
+    if others:
+        # The first lines may be broken. But a document's last row has no comma, and stands alone too.
+        opens = first.lstrip().startswith("[") or first.endswith(("[", "{"))
+        return _is_object_or_list(first.lstrip()) or sum(map(_is_object_or_list, others)) > opens
+    first = first.lstrip()
     if first.startswith("[") or "\r" in first:  # an array, or lines that end in a bare carriage return
         return False
     return named_lines or not _ROW_LIST.search(first)

@@ -1,0 +1,54 @@
+"""split.yaml for tar files that exist already, which can be split only by whole shard."""
+
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from braceexpand import braceexpand
+
+from ..errors import UserError
+
+_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+
+
+def new_split(names: list[str], val: float) -> dict[str, list[str]]:
+    """By name where the shards' names say so. Otherwise val gets at least one, if train keeps one."""
+    parts: dict[str, list[str]] = {"train": [], "val": [], "test": []}
+    for name in names:
+        parts[(_SPLIT_IN_NAME.findall(name.lower()) or ["train"])[0]].append(name)
+    if not parts["train"]:
+        parts = {"train": names, "val": [], "test": []}
+    if val and not parts["val"]:
+        shards = parts["train"]
+        chosen = set(random.Random(0).sample(shards, min(max(1, round(val * len(shards))), len(shards) - 1)))
+        parts["train"] = [name for name in shards if name not in chosen]
+        parts["val"] = [name for name in shards if name in chosen]
+    return parts
+
+
+def read_split(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        split = yaml.safe_load(path.read_bytes())
+        if all(isinstance(name, str) for part in split["split_parts"] for name in shards_in(split, part)):
+            return split
+    except (yaml.YAMLError, TypeError, KeyError, ValueError):
+        pass
+    raise UserError(f"{path} doesn't list shards under split_parts. Mend it, or add --overwrite.")
+
+
+def shards_in(split: dict[str, Any], part: str) -> list[str]:
+    return [name for pattern in split["split_parts"][part] for name in braceexpand(pattern)]
+
+
+def extend_split(earlier: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    parts = {part: shards_in(earlier, part) for part in earlier["split_parts"]}
+    listed, present = {name for shards in parts.values() for name in shards}, set(names)
+    if listed == present:
+        return earlier
+    parts = {part: [name for name in shards if name in present] for part, shards in parts.items()}
+    parts.setdefault("train", []).extend(name for name in names if name not in listed)
+    return {**earlier, "split_parts": parts}
