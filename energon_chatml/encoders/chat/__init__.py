@@ -1,0 +1,1 @@
+"""The pieces of `ChatMLTaskEncoder`, from the chat template to the batch layouts."""

@@ -1,0 +1,83 @@
+"""Keeping users' text from turning into control tokens.
+
+Before rendering, a noncharacter is slipped into each control token that the data spells out. What is left
+whole in the rendered text is then the template's own, and only that becomes a control token.
+"""
+
+
+import re
+import uuid
+from collections.abc import Collection
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from ...conversation import Media, ToolCall, Turn
+from ...tokenization import TextTokenizer
+from .probing import any_of
+
+_BREAK, _KEEP = "\ufdd0", "\ufdd1"  # _BREAK + _KEEP stands for a _BREAK that the data itself holds
+
+
+class EscapingTokenizer:
+    def __init__(self, tokenizer: Any, control_tokens: Collection[str], also_break: Collection[str]) -> None:
+        self._tokenizer = TextTokenizer(tokenizer)
+        self.engine = self._tokenizer.engine
+        self.control = any_of(control_tokens)
+        self._control_tokens = sorted(control_tokens)
+        self._needs_escape = any_of({*control_tokens, *also_break, _BREAK})
+        self._first_character = re.compile(f"(?={self._needs_escape.pattern}).", re.DOTALL)
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a text, a turn or any JSON value, with every string in it escaped."""
+        if isinstance(value, str):
+            if isinstance(value, Media) or not self._needs_escape.search(value):
+                return value
+            return self._first_character.sub(lambda first: _BREAK + _KEEP if first[0] == _BREAK else first[0] + _BREAK, value)
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if isinstance(value, dict):
+            return {self.escape(name): self.escape(item) for name, item in value.items()}
+        if isinstance(value, ToolCall):
+            return ToolCall(self.escape(value.name), self.escape(value.arguments), self.escape(value.id))
+        if isinstance(value, Turn):
+            texts = (_join_neighbours(value.parts), value.reasoning, value.tool_calls, value.tool_call_id, value.name)
+            return Turn(value.role, *(text and self.escape(text) for text in texts), value.weight)
+        return value
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of an escaped text, in which the broken tokens are plain characters again."""
+        if _BREAK not in text:
+            return self._tokenizer.encode(text)
+        tokenizer, aliases, original_ids = self._with_aliases
+        text = self.control.sub(lambda token: aliases[token[0]], text)
+        text = re.sub(f"{_BREAK}({_KEEP}?)", lambda mark: _BREAK if mark[1] else "", text)
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        return np.array([original_ids.get(token, token) for token in ids], np.uint32)
+
+    @cached_property
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+        """A copy of the tokenizer that knows the control tokens only under names that no text can guess."""
+        definition = msgspec.json.decode(self._tokenizer.definition)
+        secret = uuid.uuid4().hex
+        aliases = {token: f"<{secret}{number:05}>" for number, token in enumerate(self._control_tokens)}
+        for token in definition["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode({**definition, "padding": None, "truncation": None}).decode())
+        # `tokenizers` numbers added tokens afresh when it loads them.
+        original_ids = {tokenizer.token_to_id(token["content"]): token["id"] for token in definition["added_tokens"]}
+        return tokenizer, aliases, original_ids
+
+
+def _join_neighbours(parts: list[str | Media]) -> list[str | Media]:
+    """Templates put text parts side by side, where two halves would make a token."""
+    if len(parts) < 2:
+        return parts
+    joined: list[str | Media] = []
+    for is_media, group in groupby(parts, lambda part: isinstance(part, Media)):
+        joined += group if is_media else ["".join(group)]
+    return joined

@@ -1,0 +1,122 @@
+"""From a conversation to the sequences that are trained on, without decoding any media."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...conversation import Conversation, Turn
+from ...errors import DataError, UserError
+from ..base import Item
+from .inputs import MediaItem
+from .media_path import Expansion, MediaPath
+from .template import ChatTemplate
+
+
+@dataclass(kw_only=True, slots=True)
+class Sequence(Item):
+    """The one encoded form, which every layout starts from. Nothing in it is shifted yet."""
+
+    ids: np.ndarray
+    #: Which of the ids are targets.
+    trained: np.ndarray
+    media: list[MediaItem] = field(default_factory=list)
+    media_context: str = ""
+    #: What the media path made of `media`, once the sequence has its place in a batch.
+    decoded: Any = None
+    #: The number of tokens before truncation, if the chat was truncated.
+    truncated_from: int | None = None
+    lost_reasoning: bool = False
+    #: The restore key under which `media` can be read again, while they are set aside.
+    media_key: tuple[Any, ...] | None = None
+
+
+class SequenceMaker:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, media_path: MediaPath, *, truncate: bool, last_turn_only: bool
+    ) -> None:
+        self._template, self._media_path = template, media_path
+        self._truncate, self._last_turn_only = truncate, last_turn_only
+        self._media_ids = list(template.media_tokens.values())
+        adds_bos = tokenizer.bos_token_id in tokenizer("a").input_ids[:1]
+        self._document_start = np.array([tokenizer.bos_token_id] if adds_bos else [], np.uint32)
+        self._eos_id = tokenizer.eos_token_id
+        self._last_document: tuple[str | None, Any] = (None, None)
+
+    def __call__(self, conversation: Conversation, media: list[MediaItem], max_tokens: int) -> list[Sequence]:
+        if conversation.text is not None:
+            return self._document(conversation.text, max_tokens)
+        turns = conversation.turns
+        if self._last_turn_only:
+            last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+            turns = [dataclasses.replace(turn, weight=0) for turn in turns[:last]] + turns[last:]
+        if not any(turn.is_trained for turn in turns):
+            raise DataError("nothing_to_train", "the chat has no assistant turn with weight 1.")
+        sequence, answer_ends = self._chat(turns, conversation.tools, media)
+        if len(sequence.ids) > max_tokens:
+            sequence = self._shorten(turns, conversation.tools, sequence, answer_ends, max_tokens)
+        return [sequence]
+
+    def expand(self, text: str, media: list[MediaItem], answers: int) -> tuple[Sequence, list[tuple[int, int]]]:
+        """A rendered text as an untrained sequence with its media's tokens, and the ranges of its answers."""
+        expansion = Expansion(text)
+        if media:
+            self._media_path.check(text, media)
+            expansion = self._media_path.expand(text, media)
+        ids, spans = self._template.encode(expansion.text, answers)
+        if expansion.repeats:
+            repeats = np.ones(len(ids), np.int64)
+            repeats[np.logical_or.reduce([ids == token for token in self._media_path.placeholder_ids])] = expansion.repeats
+            ends = repeats.cumsum()
+            ids, spans = ids.repeat(repeats), [(int(ends[start] - repeats[start]), int(ends[end - 1])) for start, end in spans]
+        return Sequence(ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=expansion.context), spans
+
+    def _chat(self, turns: list[Turn], tools: list[Any], media: list[MediaItem]) -> tuple[Sequence, dict[int, int]]:
+        """Also returns where each trained turn ends in the ids, by the turn's index."""
+        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+        sequence, spans = self.expand(self._template.render(turns, tools), media, len(answers))
+        answer_ends = {}
+        for index, (start, end) in zip(answers, spans, strict=True):
+            turn = turns[index]
+            if turn.is_trained:
+                answer_ends[index] = end
+                sequence.trained[start:end] = ~np.isin(sequence.ids[start:end], self._media_ids) if media and turn.media else True
+                sequence.lost_reasoning |= bool(turn.reasoning) and "reasoning" not in self._template.traits.renders
+        return sequence, answer_ends
+
+    def _shorten(
+        self, turns: list[Turn], tools: list[Any], whole: Sequence, answer_ends: dict[int, int], max_tokens: int
+    ) -> Sequence:
+        """Drop trailing turns. What is left is rendered again, as templates treat the last turn differently."""
+        for index, end in reversed(answer_ends.items()):
+            if self._truncate and end <= max_tokens:
+                kept = turns[: index + 1]
+                sequence, _ = self._chat(kept, tools, whole.media[: sum(len(turn.media) for turn in kept)])
+                if len(sequence.ids) <= max_tokens:
+                    sequence.truncated_from = len(whole.ids)
+                    return sequence
+        cause = ", and no trained turn ends before that" if self._truncate else ""
+        raise DataError(
+            "too_long",
+            f"the chat has {len(whole.ids):,} tokens where {max_tokens:,} fit{cause}. "
+            "Raise seq_length, or lower the processor's pixel budget.",
+        )
+
+    def _document(self, text: str, max_tokens: int) -> list[Sequence]:
+        if not text:
+            raise DataError("nothing_to_train", "the document is empty.")
+        if self._eos_id is None:
+            raise UserError("The data has documents, but the tokenizer has no eos_token to end them. Set one.")
+        # Restoring a checkpoint asks for a document again for each of its pieces.
+        if text != self._last_document[0]:
+            tokenizer = self._template.tokenizer
+            pieces = (self._document_start, tokenizer.encode(tokenizer.escape(text)), np.array([self._eos_id], np.uint32))
+            self._last_document = text, np.concatenate(pieces)
+        ids = self._last_document[1]
+        trained = np.ones(len(ids), bool)
+        # A piece starts with the last token of the one before, so that every token is a target once.
+        return [
+            Sequence(ids=ids[start : start + max_tokens], trained=trained[start : start + max_tokens])
+            for start in range(0, len(ids) - 1, max_tokens - 1)
+        ]

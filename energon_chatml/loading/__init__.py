@@ -1,0 +1,1 @@
+"""Loaders with good settings, for training and for evaluation."""
