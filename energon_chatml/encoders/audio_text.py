@@ -30,7 +30,9 @@ class AudioTextTaskEncoder(BaseEncoder):
     and one under `min_seconds` is skipped and counted.
     """
 
-    def __init__(self, *, sampling_rate: int = 32000, clip_seconds: float = 5, min_seconds: float = 1) -> None:
+    def __init__(
+        self, *, sampling_rate: int = 32000, clip_seconds: float = 5, min_seconds: float = 1
+    ) -> None:
         super().__init__()
         require_positive(sampling_rate=sampling_rate, clip_seconds=clip_seconds)
         self._sampling_rate, self._min_seconds = sampling_rate, min_seconds
@@ -42,7 +44,8 @@ class AudioTextTaskEncoder(BaseEncoder):
         recording = as_recording(sample.waveform, sample.sampling_rate)
         if recording.seconds < self._min_seconds:
             raise DataError(
-                "too_short", f"the clip lasts {recording.seconds:.2f} s, under min_seconds, {self._min_seconds}."
+                "too_short",
+                f"the clip lasts {recording.seconds:.2f} s, under min_seconds, {self._min_seconds}.",
             )
         return [_Clip(recording=recording, text=sample.text)]
 
@@ -62,6 +65,8 @@ class AudioTextTaskEncoder(BaseEncoder):
             row[len(item.waveform) :] = 0
         lengths = np.array([len(item.waveform) for item in items], np.int64)
         texts = [item.text for item in items]
-        batch = Batch(audio_text={"text": texts, "waveform": outbound(waveforms), "lengths": outbound(lengths)})
+        batch = Batch(
+            audio_text={"text": texts, "waveform": outbound(waveforms), "lengths": outbound(lengths)}
+        )
         batch.sample_keys = [item.__key__ for item in items]
         return batch

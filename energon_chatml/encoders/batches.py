@@ -47,7 +47,9 @@ class FlatBatch:
     def __post_init__(self) -> None:
         x, y, mask = self.x, self.y, self.y_mask
         if not (x.ndim == 1 and x.shape == y.shape and x.dtype == y.dtype == np.int64):
-            raise ValueError(f"x and y must be 1-D int64 of one length, not {x.dtype}{x.shape}, {y.dtype}{y.shape}.")
+            raise ValueError(
+                f"x and y must be 1-D int64 of one length, not {x.dtype}{x.shape}, {y.dtype}{y.shape}."
+            )
         if sum(self.sizes) != len(x) or min(self.sizes, default=1) < 1:
             raise ValueError(f"sizes must be positive and sum to {len(x)}, but they are {self.sizes}.")
         if mask is not None and not (mask.shape == x.shape and mask.dtype == np.bool_):

@@ -62,7 +62,7 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         self._settings = self._tuned_settings()
         if self._as_uint8 and self._settings is None:
             raise UserError(
-                'pixels="uint8" is for processors that resize, crop and normalise as CLIP\'s and SigLIP\'s do. '
+                "pixels=\"uint8\" is for processors that resize, crop and normalise as CLIP's and SigLIP's do. "
                 f'Use "float32" with {type(self._processor).__name__}.'
             )
 
@@ -71,14 +71,24 @@ class CaptionedImageTaskEncoder(BaseEncoder):
             raise DataError("wrong_sample_type", f"a {type(sample).__name__} is not a captioned image.")
         if sample.caption is not None and self.tokenizer is None:
             raise UserError("the sample has a caption, but the encoder has no tokenizer. Give it one.")
-        return [_Pair(picture=as_picture(sample.image), caption=sample.caption, id=getattr(sample, "id", sample.__key__))]
+        return [
+            _Pair(
+                picture=as_picture(sample.image),
+                caption=sample.caption,
+                id=getattr(sample, "id", sample.__key__),
+            )
+        ]
 
     def batch_group_criterion(self, item: _Pair) -> tuple[bool, None]:
         """Pairs and lone images never share a batch, where the lone ones would train on empty captions."""
         return item.caption is None, None
 
     def decode(self, item: _Pair) -> _Pair:
-        item.decoded = self._resize_and_crop(item.picture, self._settings) if self._settings else Image.fromarray(item.picture.pixels())
+        item.decoded = (
+            self._resize_and_crop(item.picture, self._settings)
+            if self._settings
+            else Image.fromarray(item.picture.pixels())
+        )
         return item
 
     def collate(self, items: list[_Pair]) -> Batch:
@@ -93,13 +103,17 @@ class CaptionedImageTaskEncoder(BaseEncoder):
     def to_device(self, batch: Any, device: torch.device | str) -> Any:
         moved = super().to_device(batch, device)
         if self._settings and (pixels := moved["pixel_values"]).dtype == torch.uint8:
-            moved["pixel_values"] = pixels.new_empty((len(pixels), 3, *pixels.shape[1:3]), dtype=torch.float32)
+            moved["pixel_values"] = pixels.new_empty(
+                (len(pixels), 3, *pixels.shape[1:3]), dtype=torch.float32
+            )
             _normalize(self._settings, pixels, moved["pixel_values"])
         return moved
 
     def _empty_batch(self) -> Batch:
         """A filler has the usual tensors with no rows."""
-        blank = _Pair(picture=Picture.open(np.zeros((32, 32, 3), np.uint8)), caption=self.tokenizer and "", id=None)
+        blank = _Pair(
+            picture=Picture.open(np.zeros((32, 32, 3), np.uint8)), caption=self.tokenizer and "", id=None
+        )
         return Batch((name, value[:0]) for name, value in self.collate([self.decode(blank)]).items())
 
     def _tokens(self, items: list[_Pair]) -> dict[str, torch.Tensor]:
@@ -113,7 +127,9 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         )
         for item, encoding in zip(items, tokens.encodings or (), strict=False):
             if encoding.overflowing:
-                self._counts.add("truncated", f"{item.place}: the caption was cut to {self._caption_max_len} tokens.")
+                self._counts.add(
+                    "truncated", f"{item.place}: the caption was cut to {self._caption_max_len} tokens."
+                )
         return {name: outbound(np.array(tokens[name], np.int64)) for name in ("input_ids", "attention_mask")}
 
     def _pixels(self, images: list[Any]) -> dict[str, Any]:
@@ -121,7 +137,11 @@ class CaptionedImageTaskEncoder(BaseEncoder):
             return dict(self._processor(images=images, return_tensors="pt"))
         height, width, _ = images[0].shape
         if self._as_uint8:
-            return {"pixel_values": outbound(np.stack(images, out=allocate((len(images), height, width, 3), np.uint8)))}
+            return {
+                "pixel_values": outbound(
+                    np.stack(images, out=allocate((len(images), height, width, 3), np.uint8))
+                )
+            }
         out = allocate((len(images), 3, height, width), np.float32)
         _normalize(self._settings, torch.from_numpy(np.stack(images)), torch.from_numpy(out))
         return {"pixel_values": outbound(out)}
@@ -129,16 +149,22 @@ class CaptionedImageTaskEncoder(BaseEncoder):
     def _resize_and_crop(self, picture: Picture, settings: PixelSettings) -> np.ndarray:
         processor, height, width = self._processor, picture.height, picture.width
         if edge := processor.size.get("shortest_edge"):
-            height, width = (edge, int(edge * width / height)) if height < width else (int(edge * height / width), edge)
+            height, width = (
+                (edge, int(edge * width / height)) if height < width else (int(edge * height / width), edge)
+            )
             if height * width > MAX_PIXELS:
-                raise DataError("too_narrow", f"the image is {picture.width}×{picture.height}. Crop or pad it.")
+                raise DataError(
+                    "too_narrow", f"the image is {picture.width}×{picture.height}. Crop or pad it."
+                )
         else:
             height, width = processor.size["height"], processor.size["width"]
         pixels = settings.resized(picture, height, width)
         if not getattr(processor, "do_center_crop", False):
             return pixels
         crop_height, crop_width = processor.crop_size["height"], processor.crop_size["width"]
-        return pixels[(height - crop_height) // 2 :][:crop_height, (width - crop_width) // 2 :][:, :crop_width]
+        return pixels[(height - crop_height) // 2 :][:crop_height, (width - crop_width) // 2 :][
+            :, :crop_width
+        ]
 
     def _tuned_settings(self) -> PixelSettings | None:
         """The tuned path is taken if it gives this processor's own results, on a wide and a tall image."""
@@ -150,7 +176,7 @@ class CaptionedImageTaskEncoder(BaseEncoder):
             expected = self._processor(images=Image.fromarray(noise), return_tensors="pt")
             try:
                 pixels = torch.tensor(self._resize_and_crop(Picture.open(noise), settings))[None]
-            except (KeyError, TypeError):  # its size is given in some other way
+            except (AttributeError, KeyError, TypeError):  # its size is given in some other way
                 return None
             ours = torch.empty(1, 3, *pixels.shape[1:3])
             _normalize(settings, pixels, ours)

@@ -1,8 +1,8 @@
 """The task encoder for conversations and documents."""
 
+import contextlib
 import dataclasses
 import itertools
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ from .chat.template import ChatTemplate
 from .pretrained import pretrained
 
 # Larger media leave the packing buffer and are read again when needed, which costs little beside decoding.
-_MAX_BUFFERED_MEDIA_BYTES = 128 << 10
+_MAX_BUFFERED_MEDIA_BYTES = 96 << 10
 
 
 @dataclass(kw_only=True, slots=True)
@@ -73,7 +73,9 @@ class ChatMLTaskEncoder(BaseEncoder):
         require_choice("train_on", train_on, ("all_turns", "last_turn"))
         require_positive(seq_length=seq_length, pad_multiple=pad_multiple)
         if seq_length % pad_multiple:
-            raise UserError(f"seq_length is {seq_length}, but it must be a multiple of pad_multiple, {pad_multiple}.")
+            raise UserError(
+                f"seq_length is {seq_length}, but it must be a multiple of pad_multiple, {pad_multiple}."
+            )
         self.layout, self._on_overflow = layout, on_overflow
         self.always_packs = layout == "flat"
 
@@ -88,7 +90,9 @@ class ChatMLTaskEncoder(BaseEncoder):
             truncate=on_overflow == "truncate",
             last_turn_only=train_on == "last_turn",
         )
-        pad_id = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
+        pad_id = next(
+            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
+        )
         self.geometry = Geometry(seq_length, pad_multiple, pad_id, shift=int(layout != "hf"))
         self._dummy = self._make_dummy() if dummy_image else None
         #: The tokens of a row that samples may take.
@@ -106,9 +110,13 @@ class ChatMLTaskEncoder(BaseEncoder):
 
     def decode(self, item: Sequence) -> Sequence:
         if item.truncated_from:
-            self._counts.add("truncated", f"{item.place}: {item.truncated_from:,} tokens were cut to {len(item.ids):,}.")
+            self._counts.add(
+                "truncated", f"{item.place}: {item.truncated_from:,} tokens were cut to {len(item.ids):,}."
+            )
         if item.lost_reasoning:
-            self._counts.add("reasoning_not_rendered", f"{item.place}: the chat template leaves reasoning out.")
+            self._counts.add(
+                "reasoning_not_rendered", f"{item.place}: the chat template leaves reasoning out."
+            )
         if item.media_key is not None:
             item.media = self._measured.restore_sample(item.media_key).media
         if not item.media:
@@ -129,14 +137,18 @@ class ChatMLTaskEncoder(BaseEncoder):
     def collate(self, items: list[Sequence | Pack]) -> Any:
         rows = [list(item.sequences) if isinstance(item, Pack) else [item] for item in items] or [[]]
         sequences = list(itertools.chain(*rows))
-        if self._dummy and not any(isinstance(item, Picture) for sequence in sequences for item in sequence.media):
+        if self._dummy and not any(
+            isinstance(item, Picture) for sequence in sequences for item in sequence.media
+        ):
             rows[0].append(self._dummy)
         packed = self._packing or any(isinstance(item, Pack) for item in items)
         width = self.geometry.seq_length
         if self.layout == "hf":
             if packed:  # FlashAttention sees the samples' boundaries only in a batch of one row
                 rows = [list(itertools.chain(*rows))]
-            width = max(self.geometry.pad_multiple, *(sum(map(self.geometry.padded_length, row)) for row in rows))
+            width = max(
+                self.geometry.pad_multiple, *(sum(map(self.geometry.padded_length, row)) for row in rows)
+            )
         else:  # these trainers expect the same shape at every step
             rows += [[] for _ in range(len(rows), self._batch_size or 0)]
         batch = LAYOUTS[self.layout](Rows(rows, width, self.geometry, self._media_path), packed)
@@ -155,9 +167,13 @@ class ChatMLTaskEncoder(BaseEncoder):
             return self._measured
         if self._media_path.needs_own_positions:
             raise _no_positions("packing")
-        return MapDataset(self._measured, _set_large_media_aside, stateless_map_fn=True, worker_config=worker_config)
+        return MapDataset(
+            self._measured, _set_large_media_aside, stateless_map_fn=True, worker_config=worker_config
+        )
 
-    def _choose_media_path(self, processor: Any, as_uint8: bool, tokens_per_second: float | None) -> MediaPath:
+    def _choose_media_path(
+        self, processor: Any, as_uint8: bool, tokens_per_second: float | None
+    ) -> MediaPath:
         if processor is self.tokenizer or self.layout == "flat":
             return MediaPath()
         if QwenVLPath.serves(processor):
@@ -174,7 +190,9 @@ class ChatMLTaskEncoder(BaseEncoder):
         if Media.IMAGE not in self._media_path.placeholders:
             raise UserError("dummy_image needs a processor that takes images.")
         text = self.template.render([Turn("user", [Media.IMAGE]), Turn("assistant", [])], [])
-        sequence, _ = self._make_sequences.expand(text, [Picture.open(np.zeros((56, 56, 3), np.uint8))], answers=1)
+        sequence, _ = self._make_sequences.expand(
+            text, [Picture.open(np.zeros((56, 56, 3), np.uint8))], answers=1
+        )
         return self.decode(sequence)
 
 

@@ -19,7 +19,9 @@ class PixelSettings:
     def __init__(self, processor: Any) -> None:
         self._resample = processor.resample
         # transformers resizes with Pillow where torchvision is missing, and the two round differently.
-        self._with_pillow = not any("Torchvision" in base.__name__ or "Fast" in base.__name__ for base in type(processor).__mro__)
+        self._with_pillow = not any(
+            "Torchvision" in base.__name__ or "Fast" in base.__name__ for base in type(processor).__mro__
+        )
         scale = processor.rescale_factor if processor.do_rescale else 1.0
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         self._mean = torch.tensor(mean).expand(3) / scale
@@ -38,7 +40,9 @@ class PixelSettings:
             return np.asarray(Image.fromarray(pixels).resize((width, height), self._resample))
         # Channels-last uint8 takes torch's vectorised kernel, and comes back channels-last.
         image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-        image = torch.nn.functional.interpolate(image, (height, width), mode=_TORCH_MODES[self._resample], antialias=True)
+        image = torch.nn.functional.interpolate(
+            image, (height, width), mode=_TORCH_MODES[self._resample], antialias=True
+        )
         return image[0].permute(1, 2, 0).contiguous().numpy()
 
     def normalize(self, pixels: torch.Tensor, out: torch.Tensor) -> None:

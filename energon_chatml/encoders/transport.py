@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..media.buffers import recycled
+
 _SMALLEST_SHARED_BYTES = 1 << 18
 _MAX_BUFFERS = 32  # if the trainer holds on to more batches than this, further ones go through the pipe
 _HEADER_BYTES = mmap.PAGESIZE  # its first byte is 1 while the trainer has the tensor
@@ -52,11 +54,11 @@ def allocate(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
     """Uninitialised memory for a tensor of a batch, to be filled and then given to `outbound`."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _SMALLEST_SHARED_BYTES or not _in_worker() or not hasattr(os, "memfd_create"):
-        return np.empty(shape, dtype)
+        return recycled(shape, dtype)
     buffer = next((buffer for buffer in _own_buffers if size <= buffer.size and buffer.is_free), None)
     if buffer is None:
         if len(_own_buffers) == _MAX_BUFFERS:
-            return np.empty(shape, dtype)
+            return recycled(shape, dtype)
         buffer = _Buffer(max(4 * size, 1 << 28))
         _own_buffers.append(buffer)
     whole = _bytes_of(buffer.memory)
@@ -100,7 +102,9 @@ def _send(tensor: _Outbound) -> tuple[Any, ...]:
     return _receive, (buffer.id, os.getpid(), descriptor, array.shape, array.dtype)
 
 
-def _receive(buffer_id: int, pid: int, descriptor: Any, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+def _receive(
+    buffer_id: int, pid: int, descriptor: Any, shape: tuple[int, ...], dtype: np.dtype
+) -> torch.Tensor:
     if descriptor is not None:
         forget_ended_workers()
         with open(descriptor.detach(), "r+b") as file:

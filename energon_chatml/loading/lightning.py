@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from ..encoders.base import BaseEncoder
-from ..errors import UserError, import_extra
+from ..errors import import_extra
 from .loader import TrainingLoader, build_data_loader
 from .plan import EmptySplitError
 
 if TYPE_CHECKING:
     from lightning import LightningDataModule
 else:
-    LightningDataModule = import_extra("lightning", package="lightning", extra="lightning").LightningDataModule
+    LightningDataModule = import_extra(
+        "lightning", package="lightning", extra="lightning"
+    ).LightningDataModule
 
 
 class EnergonDataModule(LightningDataModule):
@@ -22,7 +24,9 @@ class EnergonDataModule(LightningDataModule):
     `settings` are those of `build_data_loader`. uint8 pixels are finished on the device.
     """
 
-    def __init__(self, path: str | os.PathLike[str], encoder: BaseEncoder, *, batch_size: int, **settings: Any) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], encoder: BaseEncoder, *, batch_size: int, **settings: Any
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self._path, self._settings = path, {"batch_size": batch_size, **settings}

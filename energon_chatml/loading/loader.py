@@ -1,21 +1,22 @@
 """`build_data_loader`, and the two loaders that it returns."""
 
-import dataclasses
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from megatron.energon.savable_loader import BasicDataLoader, SavableDataLoader
 
 from ..encoders.base import BaseEncoder, require_positive
-from ..encoders.transport import forget_ended_workers
 from ..errors import UserError
-from .plan import GC_EVERY_N_BATCHES, Plan, open_factories
+from .plan import Plan, open_factories
 from .ranks import Ranks
 from .state import checkpoint, position_in
+from .workers import TidyWorkers, collector_settings
+
+_SNAPSHOT_SECONDS = 10  # restoring replays the batches since a worker's last snapshot
 
 
 def build_data_loader(
@@ -70,34 +71,48 @@ def build_data_loader(
     return OnePassLoader(plan) if one_pass else TrainingLoader(plan)
 
 
-class TrainingLoader(SavableDataLoader):
+class TrainingLoader(TidyWorkers, SavableDataLoader):
     """Energon's savable loader: endless and shuffled. Its state is plain data, and is checked on restore."""
 
     def __init__(self, plan: Plan) -> None:
-        # Restoring replays the batches since a worker's last snapshot, so these are taken often.
-        super().__init__(plan.training_dataset(), checkpoint_every_sec=10, gc_collect_every_n_steps=GC_EVERY_N_BATCHES)
+        super().__init__(
+            plan.training_dataset(),
+            checkpoint_every_sec=_SNAPSHOT_SECONDS,
+            **collector_settings(plan.num_workers),
+        )
         self._plan = plan
-        self.pin_memory = torch.cuda.is_available()
 
     def __len__(self) -> int:
         """Unpacked batches in an epoch: the same on every rank, which Energon's own number isn't."""
         return -(-sum(self._plan.sizes) // (self._plan.ranks.world_size * self._plan.batch_size))
 
     def save_state_rank(self) -> dict[str, Any]:
-        return checkpoint(self._plan.order_settings(), super().save_state_rank())
+        # Energon would wait for ever on workers that have ended, or that only the first `next()` will start.
+        if self._iterator is not None and self._iterator._shutdown:
+            raise UserError("The loader is closed. Save its state before closing it.")
+        self._has_workers = self._iterator is not None
+        position = super().save_state_rank()
+        if self._has_workers:
+            # A worker that is asked while it is still starting answers with no state and a wrong offset.
+            at_start = self.dataset.get_initial_checkpoint()
+            for worker, saved in enumerate(position.worker_states):
+                if saved.state is None:
+                    position.worker_states[worker] = (
+                        at_start[worker] if at_start else replace(saved, offset=0)
+                    )
+        return checkpoint(self._plan.order_settings(), position)
 
     def restore_state_rank(self, state: dict[str, Any]) -> None:
+        if self._iterator is not None:
+            raise UserError("The loader's workers are running. Restore its state before the first batch.")
         position = position_in(state, self._plan.order_settings())
+        self._has_workers = False
         super().restore_state_rank(position)
         if position is not None and self.num_workers:
             # Energon forgets the batches that a worker will replay, so a save made before that worker's
             # next batch would go back in time.
             for worker, saved in enumerate(position.worker_states):
                 self._worker_sample_counters[worker] += saved.offset
-
-    def close(self) -> None:
-        """End the workers now, and not when the loader is garbage-collected."""
-        _end_workers(self)
 
 
 class OnePassLoader:
@@ -136,35 +151,36 @@ class OnePassLoader:
             count += 1
             yield batch
         if not (count or wanted):
-            raise UserError(f"{plan.path}: every sample of the split {plan.split!r} was skipped: {plan.encoder.counts}.")
+            raise UserError(
+                f"{plan.path}: every sample of the split {plan.split!r} was skipped: {plan.encoder.counts}."
+            )
         for _ in range(count, wanted):
-            yield plan.encoder.filler(batch_size=plan.batch_size, packing=plan.packing_buffer_size is not None)
+            yield plan.encoder.filler(
+                batch_size=plan.batch_size, packing=plan.packing_buffer_size is not None
+            )
 
     @cached_property
     def _most_batches(self) -> int:
         """An upper bound: samples that fail to decode can only make it fewer."""
         ranks = self._plan.ranks
-        plan = dataclasses.replace(self._plan, encoder=self._plan.encoder.measuring_only())
+        plan = replace(self._plan, encoder=self._plan.encoder.measuring_only())
 
         def count(rank: int) -> int:
-            return sum(1 for _ in _one_pass(dataclasses.replace(plan, ranks=Ranks(rank, ranks.world_size))))
+            return sum(1 for _ in _one_pass(replace(plan, ranks=Ranks(rank, ranks.world_size))))
 
         if ranks.group is not None and ranks.world_size > 1:
             return ranks.largest(count(ranks.rank))
         return max(map(count, range(ranks.world_size)))
 
 
+class _PassLoader(TidyWorkers, BasicDataLoader):
+    pass
+
+
 def _one_pass(plan: Plan) -> Iterator[Any]:
     """A new loader each time: Energon's would go on from where an unfinished pass stopped."""
-    loader = BasicDataLoader(plan.one_pass_dataset(), gc_collect_every_n_steps=GC_EVERY_N_BATCHES)
-    loader.pin_memory = torch.cuda.is_available()
+    loader = _PassLoader(plan.one_pass_dataset(), **collector_settings(plan.num_workers))
     try:
         yield from loader
     finally:
-        _end_workers(loader)
-
-
-def _end_workers(loader: Any) -> None:
-    if loader._iterator is not None:
-        loader._iterator._shutdown_workers()
-        forget_ended_workers()
+        loader.close()

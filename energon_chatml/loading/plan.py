@@ -13,8 +13,6 @@ from .ranks import Ranks
 
 # A worker reads runs of this many samples, from 16 places at once, into its shuffle buffer.
 _SAMPLES_IN_A_RUN = 32
-# Collecting is a safety net, not a need: at Energon's default of 10 it takes a tenth of a text loader's time.
-GC_EVERY_N_BATCHES = 1000
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,9 @@ def open_factories(path: str | os.PathLike[str], split: str, **settings: Any) ->
     """The factory of a dataset, or of each dataset of a metadataset."""
     alone = WorkerConfig(rank=0, world_size=1, num_workers=0)
     try:
-        loaded = load_dataset(os.fspath(path)).get_datasets(training=False, split_part=split, worker_config=alone, **settings)
+        loaded = load_dataset(os.fspath(path)).get_datasets(
+            training=False, split_part=split, worker_config=alone, **settings
+        )
     except (EmptyDatasetError, AssertionError, KeyError) as error:
         if not isinstance(error, EmptyDatasetError) and repr(split) not in str(error):
             raise UserError(f"{path} can't be opened: {error}") from error

@@ -22,12 +22,16 @@ class Ranks:
         """The given numbers, else Megatron's data-parallel group, else torch.distributed, else alone."""
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or not 0 <= rank < world_size:
-                raise UserError(f"rank is {rank} and world_size {world_size}. Give both, with rank < world_size.")
+                raise UserError(
+                    f"rank is {rank} and world_size {world_size}. Give both, with rank < world_size."
+                )
             return cls(rank, world_size)
         if not (dist.is_available() and dist.is_initialized()):
             return cls(0, 1)
         megatron = sys.modules.get("megatron.core.parallel_state")  # if it isn't imported, it isn't in use
-        group = megatron.get_data_parallel_group() if megatron and megatron.is_initialized() else dist.group.WORLD
+        group = (
+            megatron.get_data_parallel_group() if megatron and megatron.is_initialized() else dist.group.WORLD
+        )
         return cls(dist.get_rank(group), dist.get_world_size(group), group)
 
     def largest(self, value: int) -> int:

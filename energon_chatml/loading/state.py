@@ -18,7 +18,14 @@ from ..errors import UserError
 FORMAT = 1
 _TYPES = {
     kind.__name__: kind
-    for kind in (FlexState, SavableDataLoaderState, SavableDatasetCheckpoint, SavableDatasetState, SliceState, SystemRngState)
+    for kind in (
+        FlexState,
+        SavableDataLoaderState,
+        SavableDatasetCheckpoint,
+        SavableDatasetState,
+        SliceState,
+        SystemRngState,
+    )
 }
 
 

@@ -78,7 +78,11 @@ class Recording:
             with soundfile.SoundFile(io.BytesIO(self.source)) as file:
                 if start:
                     file.seek(start)
-                samples = file.read(stop - start, dtype="float32", always_2d=True)
+                if file.subtype == "PCM_16":  # libsndfile would convert 8 KB at a time, five times slower
+                    samples = file.read(stop - start, dtype="int16", always_2d=True).astype(np.float32)
+                    samples *= 1 / 32768
+                else:
+                    samples = file.read(stop - start, dtype="float32", always_2d=True)
         except soundfile.SoundFileError as error:
             raise damaged("audio", error) from None
         # An MP3 without an index only estimates its length.

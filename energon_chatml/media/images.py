@@ -11,6 +11,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import DataError
+from .buffers import recycled
 
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 
@@ -63,7 +64,7 @@ class Picture:
         if isinstance(self.source, np.ndarray):
             pixels = self.source.copy()
         elif self.is_rgb_jpeg:
-            pixels = _decode_jpeg(self.source)
+            pixels = self._decode_jpeg(self.source, "RGBA" if alpha else "RGB")
         else:
             pixels = _decode_with_pillow(self.source, alpha)
         if self.transpose is not None:
@@ -73,6 +74,17 @@ class Picture:
         if alpha and pixels.shape[2] == 3:
             pixels = np.array(Image.fromarray(pixels).convert("RGBA"))
         return pixels
+
+    def _decode_jpeg(self, data: bytes, mode: str) -> np.ndarray:
+        try:
+            buffer = recycled((self.width * self.height * len(mode),), np.uint8)
+            return simplejpeg.decode_jpeg(data, mode, buffer=buffer, strict=True)
+        except (ValueError, KeyError) as error:
+            if _LOST_PIXELS.search(str(error)):
+                raise _damaged(error) from None
+        # Harmless oddities, such as stray bytes between segments or an unusual subsampling.
+        with _opened(data) as image:
+            return np.array(image.convert(mode))
 
     def check_whole(self) -> None:
         """Raise if the file was cut short. Decodes only where the file's end doesn't settle it."""
@@ -133,16 +145,6 @@ def _ends_properly(data: bytes) -> bool:
     if data.startswith(b"RIFF"):
         return len(data) >= int.from_bytes(data[4:8], "little") + 8
     return data.endswith(_JPEG_END if data.startswith(b"\xff\xd8") else _PNG_END)
-
-
-def _decode_jpeg(data: bytes) -> np.ndarray:
-    try:
-        return simplejpeg.decode_jpeg(data, strict=True)
-    except (ValueError, KeyError) as error:
-        if _LOST_PIXELS.search(str(error)):
-            raise _damaged(error) from None
-    # Harmless oddities, such as stray bytes between segments or an unusual subsampling.
-    return _decode_with_pillow(data, alpha=False)
 
 
 def _decode_with_pillow(data: bytes, alpha: bool) -> np.ndarray:

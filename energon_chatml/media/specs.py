@@ -7,9 +7,11 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError, UserError
+from .buffers import recycled
 from .images import Picture, rgb_on_white
 
 _SPEC = re.compile(r"(?P<library>torch|pil|)(?P<mode>rgba|rgb|l|)(?P<bits>8?)")
+_PIXELS_IN_CACHE = 1 << 16
 
 
 class ImageSpec:
@@ -26,24 +28,47 @@ class ImageSpec:
         self._as_float = not match["bits"]
 
     def __call__(self, picture: Picture) -> Any:
-        pixels = picture.pixels(alpha=self._mode == "rgba")
+        # A JPEG has no transparency to composite, and a fourth channel makes each step below faster.
+        is_padded = picture.is_rgb_jpeg and (self._library or self._mode == "l")
+        pixels = picture.pixels(alpha=self._mode == "rgba" or bool(is_padded))
         if self._mode == "l":
             grey = Image.fromarray(pixels).convert("L")
             if self._library == "pil":
                 return grey
             pixels = np.array(grey)
         if self._library == "pil":
-            return Image.fromarray(pixels)
-        if self._library == "torch" and pixels.ndim == 3:
-            pixels = pixels.transpose(2, 0, 1)
-        if self._as_float:
-            # One pass transposes, converts and scales; numpy also asks for huge pages, which torch doesn't.
-            pixels = np.divide(pixels, np.float32(255), out=np.empty(pixels.shape, np.float32))
+            layout = "RGBX" if is_padded and self._mode == "rgb" else self._mode.upper()
+            return Image.frombytes(self._mode.upper(), pixels.shape[1::-1], pixels.data, "raw", layout)
+        if self._library == "torch" and self._mode != "l":
+            pixels = _planes(pixels, len(self._mode), self._as_float)
+        elif self._as_float:
+            pixels = np.divide(pixels, np.float32(255), out=recycled(pixels.shape, np.float32))
         if self._library == "torch":
             import torch
 
-            return torch.from_numpy(np.ascontiguousarray(pixels))
+            return torch.from_numpy(pixels)
         return pixels
+
+
+def _planes(pixels: np.ndarray, channels: int, as_float: bool) -> np.ndarray:
+    """[channels, H, W] from uint8 [H, W, C], in pieces that stay in the cache between the steps."""
+    height, width, stride = pixels.shape
+    flat, count = pixels.reshape(-1), height * width
+    planes = recycled((channels, count), np.float32 if as_float else np.uint8)
+    # numpy has no vector code to take every fourth byte, but it has for narrowing 32 bits to their low 8.
+    sources = [
+        flat[channel:][: 4 * count - 4].view("<u4") if stride == 4 else flat[channel:-stride:stride]
+        for channel in range(channels)
+    ]
+    planes[:, -1] = flat[-stride:][:channels] / np.float32(255) if as_float else flat[-stride:][:channels]
+    for start in range(0, count - 1, _PIXELS_IN_CACHE):
+        for source, plane in zip(sources, planes, strict=True):
+            piece = source[start : start + _PIXELS_IN_CACHE]
+            target = plane[start : start + len(piece)]
+            target[:] = piece.astype(np.uint8)
+            if as_float:
+                target /= 255
+    return planes.reshape(channels, height, width)
 
 
 def as_picture(image: Any) -> Picture:

@@ -31,7 +31,9 @@ class AnyProcessorPath(MediaPath):
     def __init__(self, processor: Any, template: ChatTemplate) -> None:
         self._processor = processor
         self._separator = processor.tokenizer.eos_token
-        audio_processor = getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", None)
+        audio_processor = getattr(processor, "feature_extractor", None) or getattr(
+            processor, "audio_processor", None
+        )
         self._sampling_rate = getattr(audio_processor, "sampling_rate", 16000)
         self._expansions: dict[Any, str] = {}
         self._empty: dict[str, torch.Tensor] = {}
@@ -46,7 +48,9 @@ class AnyProcessorPath(MediaPath):
             if (token := getattr(processor, name, None)) and str(token) in rendered[kind]
         }
         # Processors look at the tokens around a placeholder, and at placeholders side by side.
-        self._runs = re.compile(f"(?:{any_of({*template.media_tokens, *self.placeholders.values()}).pattern})+")
+        self._runs = re.compile(
+            f"(?:{any_of({*template.media_tokens, *self.placeholders.values()}).pattern})+"
+        )
         for kind in self.placeholders:
             self._learn_from_probe(kind, rendered[kind], template)
 
@@ -84,7 +88,9 @@ class AnyProcessorPath(MediaPath):
         if key not in self._expansions:
             if len(self._expansions) == _CACHED_EXPANSIONS:
                 self._expansions.clear()
-            self._expansions[key] = self._text_of(self._call(prompt, media, [self._blank(item) for item in media]))
+            self._expansions[key] = self._text_of(
+                self._call(prompt, media, [self._blank(item) for item in media])
+            )
         return self._expansions[key]
 
     def _text_of(self, output: Any) -> str:
@@ -93,7 +99,9 @@ class AnyProcessorPath(MediaPath):
 
     def _call(self, prompt: str, media: list[MediaItem], contents: list[Any]) -> Any:
         def of_type(item_type: type) -> list[Any]:
-            return [content for item, content in zip(media, contents, strict=True) if isinstance(item, item_type)]
+            return [
+                content for item, content in zip(media, contents, strict=True) if isinstance(item, item_type)
+            ]
 
         inputs: dict[str, Any] = {}
         if images := of_type(Picture):

@@ -4,7 +4,6 @@ Before rendering, a noncharacter is slipped into each control token that the dat
 whole in the rendered text is then the template's own, and only that becomes a control token.
 """
 
-
 import re
 import uuid
 from collections.abc import Collection
@@ -37,7 +36,9 @@ class EscapingTokenizer:
         if isinstance(value, str):
             if isinstance(value, Media) or not self._needs_escape.search(value):
                 return value
-            return self._first_character.sub(lambda first: _BREAK + _KEEP if first[0] == _BREAK else first[0] + _BREAK, value)
+            return self._first_character.sub(
+                lambda first: _BREAK + _KEEP if first[0] == _BREAK else first[0] + _BREAK, value
+            )
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):
@@ -45,7 +46,13 @@ class EscapingTokenizer:
         if isinstance(value, ToolCall):
             return ToolCall(self.escape(value.name), self.escape(value.arguments), self.escape(value.id))
         if isinstance(value, Turn):
-            texts = (_join_neighbours(value.parts), value.reasoning, value.tool_calls, value.tool_call_id, value.name)
+            texts = (
+                _join_neighbours(value.parts),
+                value.reasoning,
+                value.tool_calls,
+                value.tool_call_id,
+                value.name,
+            )
             return Turn(value.role, *(text and self.escape(text) for text in texts), value.weight)
         return value
 
@@ -67,9 +74,13 @@ class EscapingTokenizer:
         aliases = {token: f"<{secret}{number:05}>" for number, token in enumerate(self._control_tokens)}
         for token in definition["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
-        tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode({**definition, "padding": None, "truncation": None}).decode())
+        tokenizer = tokenizers.Tokenizer.from_str(
+            msgspec.json.encode({**definition, "padding": None, "truncation": None}).decode()
+        )
         # `tokenizers` numbers added tokens afresh when it loads them.
-        original_ids = {tokenizer.token_to_id(token["content"]): token["id"] for token in definition["added_tokens"]}
+        original_ids = {
+            tokenizer.token_to_id(token["content"]): token["id"] for token in definition["added_tokens"]
+        }
         return tokenizer, aliases, original_ids
 
 

@@ -44,7 +44,8 @@ def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:
         recording = as_recording(sample.waveform, sample.sampling_rate)
         return _exchange("Describe this audio.", sample.text, Media.AUDIO), [recording]
     raise DataError(
-        "wrong_sample_type", f"a {type(sample).__name__} is not a conversation. Take its dataset out of the blend."
+        "wrong_sample_type",
+        f"a {type(sample).__name__} is not a conversation. Take its dataset out of the blend.",
     )
 
 

@@ -31,7 +31,9 @@ class Geometry:
 class Rows:
     """Rows of sequences as [rows, width] arrays. A row's unused end is a segment of its own."""
 
-    def __init__(self, rows: list[list[Sequence]], width: int, geometry: Geometry, media_path: MediaPath) -> None:
+    def __init__(
+        self, rows: list[list[Sequence]], width: int, geometry: Geometry, media_path: MediaPath
+    ) -> None:
         shape, shift = (len(rows), width), geometry.shift
         self.inputs = np.full(shape, geometry.pad_id, np.int64)
         self.targets = self.inputs.copy()
@@ -68,7 +70,9 @@ class Rows:
             return self.positions
         positions = np.stack([self.positions] * 3)
         for row, cells, sequence in self._with_media:
-            positions[:, row, cells] = self._media_path.positions(sequence.ids, sequence.media)[:, : cells.stop - cells.start]
+            positions[:, row, cells] = self._media_path.positions(sequence.ids, sequence.media)[
+                :, : cells.stop - cells.start
+            ]
         return positions
 
     def labels(self) -> np.ndarray:
@@ -83,7 +87,9 @@ class Rows:
 
 
 def _batch(**values: Any) -> Batch:
-    return Batch((name, outbound(value) if isinstance(value, np.ndarray) else value) for name, value in values.items())
+    return Batch(
+        (name, outbound(value) if isinstance(value, np.ndarray) else value) for name, value in values.items()
+    )
 
 
 def _boundaries(lengths: Any) -> np.ndarray:
@@ -139,14 +145,30 @@ def hf(rows: Rows, packed: bool) -> Batch:
         extras["attention_mask"] = rows.is_token.astype(np.int64)
     if not rows.trained.any():
         extras["num_items_in_batch"] = 1  # makes the loss 0, where a mean over no tokens would be NaN
-    return _batch(input_ids=rows.inputs, labels=rows.labels(), **extras, **rows.token_types(), **rows.media(keep_empty=False))
+    return _batch(
+        input_ids=rows.inputs,
+        labels=rows.labels(),
+        **extras,
+        **rows.token_types(),
+        **rows.media(keep_empty=False),
+    )
 
 
 def flat(rows: Rows, packed: bool) -> FlatBatch:
-    sizes = [size for length, padded in itertools.chain(*rows.segments) for size in (length, padded - length) if size]
+    sizes = [
+        size
+        for length, padded in itertools.chain(*rows.segments)
+        for size in (length, padded - length)
+        if size
+    ]
     x, y = (np.where(rows.is_token, array, 0).ravel() for array in (rows.inputs, rows.targets))
     mask = rows.trained.ravel()
     return FlatBatch(x, y, sizes, None if mask.all() else mask, is_pad_only=not rows.is_token.any())
 
 
-LAYOUTS: dict[str, Callable[[Rows, bool], Any]] = {"megatron": megatron, "bridge": bridge, "hf": hf, "flat": flat}
+LAYOUTS: dict[str, Callable[[Rows, bool], Any]] = {
+    "megatron": megatron,
+    "bridge": bridge,
+    "hf": hf,
+    "flat": flat,
+}

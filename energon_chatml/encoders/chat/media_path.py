@@ -72,4 +72,6 @@ class MediaPath:
 
 
 def kind_of(item: MediaItem) -> Media:
-    return Media.IMAGE if isinstance(item, Picture) else Media.VIDEO if isinstance(item, Video) else Media.AUDIO
+    return (
+        Media.IMAGE if isinstance(item, Picture) else Media.VIDEO if isinstance(item, Video) else Media.AUDIO
+    )

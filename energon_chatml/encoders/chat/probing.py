@@ -15,7 +15,9 @@ from .rendering import Renderer
 SYSTEM, QUESTION, ANSWER, THOUGHT, RESULT = "Qsystem", "Qquestion", "Xanswer", "Ythought", "Zresult"
 ARGUMENT, PURPOSE, CALL_ID = "Zargument", "Zpurpose", "Zcallid01"
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
-TOOLS = [{"type": "function", "function": {"name": "look_up", "description": PURPOSE, "parameters": _PARAMETERS}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "look_up", "description": PURPOSE, "parameters": _PARAMETERS}}
+]
 
 ASK = Turn("user", [QUESTION])
 REPLY = Turn("assistant", [ANSWER])
@@ -76,7 +78,11 @@ def _fit_spelling(render: Renderer) -> Renderer:
     render = fit([ASK, REPLY], [QUESTION, ANSWER], typed_parts=(False, True))
     render = fit([ASK, _THINK], [THOUGHT], reasoning_key=("reasoning_content", "thinking", "reasoning"))
     render = fit([ASK, _CALL, _RESULT], [ARGUMENT], arguments_as_json=(False, True))
-    without_ids = [ASK, Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT})]), Turn("tool", [RESULT])]
+    without_ids = [
+        ASK,
+        Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT})]),
+        Turn("tool", [RESULT]),
+    ]
     return fit(without_ids, [ARGUMENT, RESULT], needs_call_ids=(False, True))
 
 
@@ -126,11 +132,21 @@ class _Prober:
         frame += self._special.intersection(self._added.findall(after_result + double))
         structure = {token for token in frame if not _USED_ON_PURPOSE.search(token)} | end_tokens
         renders = frozenset(name for name, is_shown in shown.items() if is_shown)
-        return TemplateTraits(render, frozenset(openers), prefill, frozenset(end_tokens), tuple(call_end), frozenset(structure), renders)
+        return TemplateTraits(
+            render,
+            frozenset(openers),
+            prefill,
+            frozenset(end_tokens),
+            tuple(call_end),
+            frozenset(structure),
+            renders,
+        )
 
     def _opener(self, answered_tails: list[str]) -> tuple[str, str]:
         """What lies between a question and every kind of answer, less the question's own closing."""
-        unprompted, prompted = (_after(QUESTION, _try(self._render, [ASK], prompt=flag)) for flag in (False, True))
+        unprompted, prompted = (
+            _after(QUESTION, _try(self._render, [ASK], prompt=flag)) for flag in (False, True)
+        )
         between = self._common_prefix([prompted, *answered_tails])
         if think := re.search(r"[<\[]\W*think", between, re.IGNORECASE):  # always there, but not the header
             between = between[: think.start()]
@@ -146,7 +162,9 @@ class _Prober:
             return {self._eos}
         ends = [self._added.search(tail) for tail in (after_last_answer, after_earlier_answer)]
         if not all(ends):
-            raise unusable("it doesn't end the assistant's turn with a token, so a model couldn't learn to stop")
+            raise unusable(
+                "it doesn't end the assistant's turn with a token, so a model couldn't learn to stop"
+            )
         return {end[0] for end in ends if end}
 
     def _other_end(self, tail: str, end_tokens: set[str]) -> set[str]:
@@ -156,7 +174,9 @@ class _Prober:
     def _common_prefix(self, texts: list[str]) -> str:
         """Cut between tokens: <|end|> and <|eot|> have nothing in common."""
         columns = zip(*map(self._units.findall, texts), strict=False)
-        return "".join(column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+        return "".join(
+            column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)
+        )
 
 
 def _after(word: str, text: str) -> str:

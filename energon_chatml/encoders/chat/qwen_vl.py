@@ -34,7 +34,9 @@ class QwenVLPath(MediaPath):
 
     def __init__(self, processor: Any, *, as_uint8: bool, tokens_per_second: float) -> None:
         self.placeholders = {Media.IMAGE: processor.image_token, Media.VIDEO: processor.video_token}
-        self.placeholder_ids = tuple(processor.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
+        self.placeholder_ids = tuple(
+            processor.tokenizer.convert_tokens_to_ids(list(self.placeholders.values()))
+        )
         self._generation = _GENERATIONS[type(processor).__name__]
         self._as_uint8 = as_uint8
         self._tokens_per_second = tokens_per_second
@@ -43,7 +45,11 @@ class QwenVLPath(MediaPath):
         self._image_settings = PixelSettings(processor.image_processor)
         self._video_settings = PixelSettings(processor.video_processor)
         images = processor.image_processor
-        self._patch, self._merge, self._temporal = images.patch_size, images.merge_size, images.temporal_patch_size
+        self._patch, self._merge, self._temporal = (
+            images.patch_size,
+            images.merge_size,
+            images.temporal_patch_size,
+        )
         self._pixel_range = images.size["shortest_edge"], images.size["longest_edge"]
         self._smart_resize = importlib.import_module(type(images).__module__).smart_resize
         self._wrapped_video = f"<|vision_start|>{processor.video_token}<|vision_end|>"
@@ -124,7 +130,10 @@ class QwenVLPath(MediaPath):
         return {"mm_token_type_ids": (ids == self.placeholder_ids[0]) + 2 * (ids == self.placeholder_ids[1])}
 
     def finish(self, tensors: dict[str, Any]) -> None:
-        for name, settings in (("pixel_values", self._image_settings), ("pixel_values_videos", self._video_settings)):
+        for name, settings in (
+            ("pixel_values", self._image_settings),
+            ("pixel_values_videos", self._video_settings),
+        ):
             if (patches := tensors.get(name)) is not None and patches.dtype == torch.uint8:
                 out = patches.new_empty(self._float_shape(len(patches)), dtype=torch.float32)
                 settings.normalize(patches, out)
@@ -136,7 +145,11 @@ class QwenVLPath(MediaPath):
         """uint8 [patches, frames, patch², 3], or the processor's float32 [patches, 3 · frames · patch²]."""
         counts = grids.prod(axis=1).tolist()
         patch_shape = (frames_in_patch, self._patch**2, 3)
-        out = allocate((sum(counts), *patch_shape), np.uint8) if self._as_uint8 else allocate(self._float_shape(sum(counts)), np.float32)
+        out = (
+            allocate((sum(counts), *patch_shape), np.uint8)
+            if self._as_uint8
+            else allocate(self._float_shape(sum(counts)), np.float32)
+        )
         start = 0
         for frames in items:
             for first in range(0, len(frames), frames_in_patch):
@@ -180,7 +193,9 @@ class QwenVLPath(MediaPath):
         """The pixel budget of videos varies between releases, so the processor is asked, without pixels."""
         if (key := (frames, height, width)) not in self._video_grids:
             shape_only = torch.empty(frames, 3, height, width, dtype=torch.uint8, device="meta")
-            output = self._video_processor(videos=[shape_only], do_sample_frames=False, input_data_format="channels_first")
+            output = self._video_processor(
+                videos=[shape_only], do_sample_frames=False, input_data_format="channels_first"
+            )
             steps, rows, columns = map(int, output["video_grid_thw"][0])
             self._video_grids[key] = steps, rows, columns
         return self._video_grids[key]

@@ -31,7 +31,8 @@ class Renderer:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise DataError(
-                "template_refused", f"the chat template refuses this conversation ({error}). Mend or remove it."
+                "template_refused",
+                f"the chat template refuses this conversation ({error}). Mend or remove it.",
             ) from error
 
     def _message(self, turn: Turn) -> dict[str, Any]:

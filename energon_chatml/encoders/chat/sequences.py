@@ -34,7 +34,13 @@ class Sequence(Item):
 
 class SequenceMaker:
     def __init__(
-        self, tokenizer: Any, template: ChatTemplate, media_path: MediaPath, *, truncate: bool, last_turn_only: bool
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        media_path: MediaPath,
+        *,
+        truncate: bool,
+        last_turn_only: bool,
     ) -> None:
         self._template, self._media_path = template, media_path
         self._truncate, self._last_turn_only = truncate, last_turn_only
@@ -58,7 +64,9 @@ class SequenceMaker:
             sequence = self._shorten(turns, conversation.tools, sequence, answer_ends, max_tokens)
         return [sequence]
 
-    def expand(self, text: str, media: list[MediaItem], answers: int) -> tuple[Sequence, list[tuple[int, int]]]:
+    def expand(
+        self, text: str, media: list[MediaItem], answers: int
+    ) -> tuple[Sequence, list[tuple[int, int]]]:
         """A rendered text as an untrained sequence with its media's tokens, and the ranges of its answers."""
         expansion = Expansion(text)
         if media:
@@ -67,12 +75,21 @@ class SequenceMaker:
         ids, spans = self._template.encode(expansion.text, answers)
         if expansion.repeats:
             repeats = np.ones(len(ids), np.int64)
-            repeats[np.logical_or.reduce([ids == token for token in self._media_path.placeholder_ids])] = expansion.repeats
+            repeats[np.logical_or.reduce([ids == token for token in self._media_path.placeholder_ids])] = (
+                expansion.repeats
+            )
             ends = repeats.cumsum()
-            ids, spans = ids.repeat(repeats), [(int(ends[start] - repeats[start]), int(ends[end - 1])) for start, end in spans]
-        return Sequence(ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=expansion.context), spans
+            ids, spans = (
+                ids.repeat(repeats),
+                [(int(ends[start] - repeats[start]), int(ends[end - 1])) for start, end in spans],
+            )
+        return Sequence(
+            ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=expansion.context
+        ), spans
 
-    def _chat(self, turns: list[Turn], tools: list[Any], media: list[MediaItem]) -> tuple[Sequence, dict[int, int]]:
+    def _chat(
+        self, turns: list[Turn], tools: list[Any], media: list[MediaItem]
+    ) -> tuple[Sequence, dict[int, int]]:
         """Also returns where each trained turn ends in the ids, by the turn's index."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         sequence, spans = self.expand(self._template.render(turns, tools), media, len(answers))
@@ -81,12 +98,21 @@ class SequenceMaker:
             turn = turns[index]
             if turn.is_trained:
                 answer_ends[index] = end
-                sequence.trained[start:end] = ~np.isin(sequence.ids[start:end], self._media_ids) if media and turn.media else True
-                sequence.lost_reasoning |= bool(turn.reasoning) and "reasoning" not in self._template.traits.renders
+                sequence.trained[start:end] = (
+                    ~np.isin(sequence.ids[start:end], self._media_ids) if media and turn.media else True
+                )
+                sequence.lost_reasoning |= (
+                    bool(turn.reasoning) and "reasoning" not in self._template.traits.renders
+                )
         return sequence, answer_ends
 
     def _shorten(
-        self, turns: list[Turn], tools: list[Any], whole: Sequence, answer_ends: dict[int, int], max_tokens: int
+        self,
+        turns: list[Turn],
+        tools: list[Any],
+        whole: Sequence,
+        answer_ends: dict[int, int],
+        max_tokens: int,
     ) -> Sequence:
         """Drop trailing turns. What is left is rendered again, as templates treat the last turn differently."""
         for index, end in reversed(answer_ends.items()):
@@ -107,11 +133,17 @@ class SequenceMaker:
         if not text:
             raise DataError("nothing_to_train", "the document is empty.")
         if self._eos_id is None:
-            raise UserError("The data has documents, but the tokenizer has no eos_token to end them. Set one.")
+            raise UserError(
+                "The data has documents, but the tokenizer has no eos_token to end them. Set one."
+            )
         # Restoring a checkpoint asks for a document again for each of its pieces.
         if text != self._last_document[0]:
             tokenizer = self._template.tokenizer
-            pieces = (self._document_start, tokenizer.encode(tokenizer.escape(text)), np.array([self._eos_id], np.uint32))
+            pieces = (
+                self._document_start,
+                tokenizer.encode(tokenizer.escape(text)),
+                np.array([self._eos_id], np.uint32),
+            )
             self._last_document = text, np.concatenate(pieces)
         ids = self._last_document[1]
         trained = np.ones(len(ids), bool)

@@ -5,9 +5,9 @@ found by one scan for the openers and end tokens that `probing` learnt. That is 
 spell them (see `escaping`), and linear in the conversation's length.
 """
 
-import os
 import re
 from bisect import bisect_left
+from os.path import commonpath
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,9 @@ class ChatTemplate:
     @property
     def traits(self) -> probing.TemplateTraits:
         if not self._traits:
-            raise UserError("The data has chats, but the tokenizer has no chat template. Set its `chat_template`.")
+            raise UserError(
+                "The data has chats, but the tokenizer has no chat template. Set its `chat_template`."
+            )
         return self._traits
 
     def render(self, turns: list[Turn], tools: list[Any]) -> str:
@@ -88,7 +90,7 @@ class ChatTemplate:
         if actual == alone:
             return len(alone)
         # The answer's first characters changed how the header's last ones are split.
-        same = count = len(os.path.commonprefix([alone, actual]))
+        same = count = len(commonpath([alone, actual]))
         rest = self._decode(alone[same:])
         while count < len(ids) and rest.startswith(self._decode(ids[same : count + 1].tolist())):
             count += 1
@@ -109,7 +111,9 @@ class ChatTemplate:
             end = self._end_tokens.search(text, opener.end(), following.end() if following else len(text))
             if end is None or text.startswith(self.traits.call_end, opener.end()):
                 continue  # between two tool results in a row
-            start = opener.end() + (len(prefill) if text.startswith(prefill, opener.end(), end.start()) else 0)
+            start = opener.end() + (
+                len(prefill) if text.startswith(prefill, opener.end(), end.start()) else 0
+            )
             blocks.append((start, end.end()))
             # gpt-oss writes its reasoning and its answer as two messages, and the header between them too.
             if merged and not text[merged[-1][1] : opener.start()].strip():

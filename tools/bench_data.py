@@ -1,0 +1,97 @@
+"""Seeded datasets for the loader benchmarks, and a timer for loaders."""
+
+import functools
+import gc
+import pydoc_data.topics
+import random
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarking import encoded_photograph, report
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+from shards import chat
+
+AROUND_VGA = [(640, 480), (640, 427), (500, 375), (480, 640), (612, 612), (640, 360), (800, 600), (427, 640)]
+
+#: Makes a loader, and says how much work one of its batches is.
+Contender = tuple[Callable[[], Iterable[Any]], Callable[[Any], float]]
+
+
+@functools.cache
+def _words() -> list[str]:
+    return " ".join(pydoc_data.topics.topics.values()).split()  # Python's own manual
+
+
+def prose(rng: random.Random, words: int) -> str:
+    start = rng.randrange(len(_words()) - words)
+    return " ".join(_words()[start : start + words])
+
+
+def chinese(rng: random.Random, words: int) -> str:
+    return "".join(
+        chr(0x4E00 + int(rng.paretovariate(0.4)) % 3000) + "，" * (rng.random() < 0.1)
+        for _ in range(2 * words)
+    )
+
+
+def photographs(sizes: list[tuple[int, int]], count: int, image_format: str = "JPEG") -> list[bytes]:
+    return [encoded_photograph(*sizes[seed % len(sizes)], seed, image_format) for seed in range(count)]
+
+
+def chats(
+    count: int,
+    *,
+    exchanges: tuple[int, int] = (1, 3),
+    words: int = 60,
+    text: Callable[[random.Random, int], str] = prose,
+    photos: list[bytes] | None = None,
+    images: int = 0,
+    frames: int = 0,
+) -> Iterator[dict[str, Any]]:
+    rng = random.Random(0)
+    for _ in range(count):
+        turns = [
+            text(rng, rng.randint(3, limit))
+            for _ in range(rng.randint(*exchanges))
+            for limit in (words // 2, 2 * words)
+        ]
+        turns[0] = "<image>" * images + "<video>" * bool(frames) + turns[0]
+        video = rng.choices(photos or [], k=frames)
+        yield chat(*turns, images=rng.choices(photos or [], k=images), videos=[video] if video else [])
+
+
+def race(
+    what: str,
+    baseline: Contender,
+    ours: Contender,
+    unit: str,
+    *,
+    target: float | None = None,
+    seconds: float = 2,
+) -> None:
+    """Report the better of two steady rates of each, taken in turns."""
+    rates = [[_steady_rate(*contender, seconds) for contender in (baseline, ours)] for _ in range(2)]
+    report(what, *map(max, *rates), unit, target=target)
+
+
+def _steady_rate(
+    make_loader: Callable[[], Iterable[Any]], work: Callable[[Any], float], seconds: float
+) -> float:
+    loader = make_loader()
+    batches = iter(loader)
+    for _ in range(4):  # start-up, and what was prefetched meanwhile
+        next(batches)
+    start, done, count = time.perf_counter(), 0.0, 0
+    while count % 2 or count < 4 or time.perf_counter() - start < seconds:  # two workers deliver in pairs
+        done += work(next(batches))
+        count += 1
+    rate = done / (time.perf_counter() - start)
+    if getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
+        loader._iterator._shutdown_workers()
+    del loader, batches
+    gc.collect()
+    return rate

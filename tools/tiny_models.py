@@ -1,0 +1,59 @@
+"""Models small enough to train on a CPU, with random weights. The examples use them in place of real ones."""
+
+from typing import Any
+
+import transformers
+
+
+def tiny_qwen_vl(processor: Any) -> Any:
+    """The Qwen2-VL, Qwen2.5-VL or Qwen3-VL that matches `processor`."""
+    family = type(processor).__name__.removesuffix("Processor")
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
+    vision = {
+        "Qwen2VL": {"embed_dim": 32},
+        "Qwen2_5_VL": {
+            "intermediate_size": 32,
+            "out_hidden_size": 32,
+            "fullatt_block_indexes": [0],
+            "tokens_per_second": 2,
+        },
+        "Qwen3VL": {"intermediate_size": 32, "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
+    }[family]
+    config = getattr(transformers, f"{family}Config")(
+        text_config={**_text_settings(processor.tokenizer), "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 32, "num_heads": 2, **vision},
+    )
+    return getattr(transformers, f"{family}ForConditionalGeneration")(config)
+
+
+def tiny_language_model(tokenizer: Any) -> Any:
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_text_settings(tokenizer)))
+
+
+def tiny_clip(tokenizer: Any, image_size: int) -> Any:
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ends = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id or tokenizer.sep_token_id,
+    }
+    config = transformers.CLIPConfig(
+        text_config={**tower, **ends, "vocab_size": len(tokenizer)},
+        vision_config={**tower, "image_size": image_size},
+        projection_dim=16,
+    )
+    return transformers.CLIPModel(config)
+
+
+def _text_settings(tokenizer: Any) -> dict[str, Any]:
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.2,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
