@@ -21,8 +21,10 @@ _SETTLED_CHARACTERS = (
 )
 _SETTLED_RUN = re.compile(f"[{_SETTLED_CHARACTERS}]*")
 
-# gigatoken remembers every distinct word for ever. Starting afresh now and then keeps memory flat.
-_CHARACTERS_BETWEEN_FRESH_STARTS = 512 << 20
+# gigatoken remembers every distinct word for ever, so it is started afresh now and then. Text with few
+# characters to a token (Chinese, base64, DNA) seldom repeats a word, and costs up to 20 bytes a token.
+_DENSE_TOKENS_BETWEEN_FRESH_STARTS = 20_000_000
+_WEIGHT_OF_OTHER_TOKENS = 0.125
 
 
 class TextTokenizer:
@@ -49,8 +51,9 @@ class TextTokenizer:
         if self._gigatoken is not None and (text.isascii() or _SETTLED_RUN.fullmatch(text)):
             ids = self._gigatoken.encode(text)
             usable = self._first_stand_in is None or ids.max(initial=0) < self._first_stand_in
-            self._characters_left -= len(text)
-            if self._characters_left < 0:
+            count = len(ids)
+            self._tokens_left -= count if len(text) < 2.5 * count else count * _WEIGHT_OF_OTHER_TOKENS
+            if self._tokens_left < 0:
                 self._start_gigatoken()
             if usable:
                 return ids
@@ -72,7 +75,7 @@ class TextTokenizer:
 
     def _start_gigatoken(self) -> None:
         self._gigatoken: Any = None
-        self._characters_left = _CHARACTERS_BETWEEN_FRESH_STARTS
+        self._tokens_left: float = _DENSE_TOKENS_BETWEEN_FRESH_STARTS
         # The vocabulary and the merges are nearly all of the definition, and stay unparsed where they can.
         parts = msgspec.json.decode(self.definition, type=dict[str, msgspec.Raw])
         model = msgspec.json.decode(parts.pop("model"), type=dict[str, msgspec.Raw])

@@ -199,6 +199,7 @@ def test_parquet_with_embedded_images(folder):
         ("a.tsv", "Image_ID\tText\na\t007\nb\t\n", None),
         ("a.jsonl", '{"file_name": "a.jpg", "text": "007"}\n{"file_name": "b.jpg"}', None),
         ("a.json", '[{"id": "a", "caption": ["007"]}, {"id": "b", "caption": null}]', None),
+        ("a.csv", "Captions\nimage,Titel\na.jpg,007\nb.jpg,\n", {"caption": "titel"}),
         ("a.csv", "Bild;Titel;caption\na.jpg;007;no\nb.jpg;;no\n", {"image": "Bild", "caption": "Titel"}),
     ],
 )
@@ -299,5 +300,6 @@ def test_the_command_counts_by_reason_and_fails_past_the_limit(folder):
     source = write_jsonl(folder / "a.jsonl", [chat(), chat(), chat(), chat(image="gone.jpg")])
     result = run_command("convert", source, "-o", folder / "out")
     assert "Read 4 rows: 3 written, 1 rejected." in result.stdout and "1  missing_file" in result.stdout
+    assert "a.jsonl, line 4: there is no" in result.stdout
     assert result.returncode == 1 and "25.0% of the rows were rejected" in result.stderr
     assert run_command("convert", source, "-o", folder / "out", "--max-rejects", "0.25").returncode == 0

@@ -111,25 +111,22 @@ def test_energon_info(dataset):
     assert "32 samples" in output and "ChatMLSample" in output
 
 
+def metadataset(folder, splits):
+    recipe = {"__module__": "megatron.energon", "__class__": "MetadatasetV2", "splits": splits}
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
+
+
 def test_two_conversions_join_by_row(tmp_path):
-    for name in ("en", "de"):
-        rows = [{"text": f"{name} {number}" + "!" * (name == "de") * number} for number in range(20)]
-        convert(
-            write_jsonl(tmp_path / f"{name}.jsonl", rows),
-            tmp_path / name,
-            val=0,
-            shard_rows=len(rows[9]["text"]),
-        )
-    joiner = {"__module__": "test_convert_dataset", "__function__": "join_texts"}
-    joined = {"join": [{"path": "en"}, {"path": "de"}], "joiner": joiner}
-    recipe = {"__module__": "megatron.energon", "__class__": "MetadatasetV2", "splits": {"train": joined}}
-    (tmp_path / "join.yaml").write_text(yaml.safe_dump(recipe))
-    load_dataset(EPath(tmp_path / "join.yaml")).prepare()
-    found = load_dataset(tmp_path / "join.yaml").get_datasets(
-        training=False, split_part="train", worker_config=WORKER
-    )
+    for name, shard_rows in {"en": 4, "de": 13}.items():
+        source = write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name} {n}"} for n in range(20)])
+        convert(source, tmp_path / name, val=0, shard_rows=shard_rows)
+    joiner = {"__module__": __name__, "__function__": "join_texts"}
+    recipe = metadataset(tmp_path, {"train": {"join": [{"path": "en"}, {"path": "de"}], "joiner": joiner}})
+    load_dataset(EPath(recipe)).prepare()
+    found = load_dataset(recipe).get_datasets(training=False, split_part="train", worker_config=WORKER)
     pairs = [sample.conversation for sample in iterate(found.datasets[0].dataset)]
-    assert pairs == [(f"en {number}", f"de {number}" + "!" * number) for number in range(20)]
+    assert pairs == [(f"en {n}", f"de {n}") for n in range(20)]
 
 
 def join_texts(first, second):
@@ -165,11 +162,9 @@ for split in ("train", "val"):
 
 def test_bridges_own_encoder_reads_the_shards(dataset, tmp_path):
     # In a process of its own, because importing Bridge changes Energon for good.
-    copy = shutil.copytree(dataset, tmp_path / "copy")
-    shutil.copy(copy / ".nv-meta" / "bridge.yaml", copy / ".nv-meta" / "dataset.yaml")
-    result = subprocess.run(
-        [sys.executable, "-c", BRIDGE_SCRIPT, copy], cwd=Path(__file__).parent, capture_output=True, text=True
-    )
+    splits = {split: {"path": str(dataset), "dataset_config": "bridge.yaml"} for split in ("train", "val")}
+    command = [sys.executable, "-c", BRIDGE_SCRIPT, metadataset(tmp_path, splits)]
+    result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     batches = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
     assert len(batches) == 32 and all(trained.startswith("Hello<|im_end|>") for _, trained in batches)

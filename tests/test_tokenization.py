@@ -94,7 +94,7 @@ def test_other_settings_keep_their_ids(change):
 
 
 def test_pickling_and_fresh_starts_change_nothing(monkeypatch):
-    monkeypatch.setattr(tokenization, "_CHARACTERS_BETWEEN_FRESH_STARTS", 2000)
+    monkeypatch.setattr(tokenization, "_DENSE_TOKENS_BETWEEN_FRESH_STARTS", 2000)
     ours = pickle.loads(pickle.dumps(TextTokenizer(load("smollm2"))))
     assert ours.engine == "gigatoken"
     assert_same_ids(ours, load("smollm2"), awkward_texts(500, seed=2))

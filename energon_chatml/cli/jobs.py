@@ -1,5 +1,6 @@
 """The options and the report that `convert` and `tokenize` share."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,8 @@ def report(counts: RowCounts, outcome: str, *, max_rejects: float) -> None:
     lines = [f"Read {counts.read:,} rows: {counts.written:,} written, {counts.rejected:,} rejected."]
     lines += [f"  {count:>9,}  {reason}" for reason, count in counts.rejected_by_reason.items()]
     if counts.rejected:
-        lines.append(f"They are listed in {counts.rejects_path}.")
+        with contextlib.suppress(FileNotFoundError):  # the user may have deleted the list since
+            lines.append(f"They are listed in {counts.rejects_path}. The first:\n  {counts.first_reject()}")
     click.echo(printable("\n".join([*lines, outcome])))
     if counts.rejected / counts.read > max_rejects:
         raise UserError(

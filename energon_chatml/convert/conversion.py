@@ -91,7 +91,7 @@ def convert(
         work = _WriteShard(splitter, sample_type, naming, root, fps, max_frames)
         receipts = list(run_tasks(work, tasks, journal, workers=workers, ray=ray))
         counts = count_rows(receipts, journal)
-        shards = splitter.settle(len(receipts), shard_rows=max(receipt.read for receipt in receipts))
+        shards = splitter.settle(receipts)
         sizes, files = write_metadata(out, shards, sample_type, journal)
         in_val = sum(sizes[shard.path.name] for shard in shards if shard.split == "val")
         summary = ConvertSummary(

@@ -77,7 +77,7 @@ def _caption(row: dict[str, Any], kind: str) -> str | None:
             raise _unmatched(
                 row, "none is known as a caption. Give --column caption=NAME, or --column caption= for none"
             )
-    captions = as_list(first_of(row, *CAPTIONS))
+    captions = next(filter(None, (as_list(row.get(name)) for name in CAPTIONS)), [])
     if len(captions) > 1:
         raise malformed("the caption", captions, "a sample has just one. Give each caption a row of its own")
     return as_text(captions[0], "the caption") or None if captions else None

@@ -10,10 +10,12 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
+from ..jobs.files import leave_the_cache
 from ..jobs.journal import Journal
 from .samples import Sample
 
 BLOCK = tarfile.BLOCKSIZE
+_CACHED_BYTES = 8 << 20
 _TEMPLATE = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)  # a plain file: mode 644, mtime 0, no owner
 _MODE_AND_OWNER, _MTIME, _REST = _TEMPLATE[100:124], _TEMPLATE[136:148], _TEMPLATE[156:]
 _TEMPLATE_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _REST)
@@ -51,6 +53,7 @@ class ShardWriter(contextlib.ExitStack):
         self.entries: list[Entry] = []
         self.files: list[Path] = []
         self._file: BinaryIO | None = None
+        self._cached_bytes = 0
 
     def add(self, key: str, sample: Sample) -> None:
         sizes = {name: len(content) for name, content in sample.parts.items()}
@@ -67,6 +70,10 @@ class ShardWriter(contextlib.ExitStack):
     def _file_for(self, entry: Entry) -> BinaryIO:
         if self._file is None:
             self._file = self.enter_context(self._writing())
+        if self._cached_bytes >= _CACHED_BYTES:
+            leave_the_cache(self._file)
+            self._cached_bytes = 0
+        self._cached_bytes += sum(entry.part_sizes.values())
         self.entries.append(entry)
         return self._file
 

@@ -4,14 +4,14 @@ A task holds a sample back if the hash of its first image, video or clip falls i
 tasks are done, held samples that share any file with a train sample, even by way of others, go to train too.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..jobs.journal import Journal
+from ..jobs.journal import Journal, Receipt
 from .samples import Sample
 from .shards import Entry, ShardWriter, read_listing
 
@@ -35,11 +35,12 @@ class Splitter(NamedTuple):
         shard = self._shard(split, number)
         return ShardWriter(self.journal, shard.path, shard.listing_path, indexed=split != "held")
 
-    def settle(self, task_count: int, *, shard_rows: int) -> list[Shard]:
+    def settle(self, receipts: Sequence[Receipt]) -> list[Shard]:
         """Write the held samples out, and return all the dataset's shards."""
-        train, held = (self._existing(split, task_count) for split in ("train", "held"))
+        train, held = (self._written(split, receipts) for split in ("train", "held"))
+        shard_rows = max(receipt.read for receipt in receipts)
         to_train = _linked_to_train(held, train)
-        train += self._write("train", task_count, _samples(held, to_train), shard_rows)
+        train += self._write("train", len(receipts), _samples(held, to_train), shard_rows)
         return train + self._write("val", 0, _samples(held, ~to_train), shard_rows)
 
     def _shard(self, split: str, number: int) -> Shard:
@@ -47,9 +48,9 @@ class Splitter(NamedTuple):
         path = waiting if split == "held" else self.out / f"{split}-{number:06d}.tar"
         return Shard(split, path, self.journal.task_file(number, f"{split}-listing"))
 
-    def _existing(self, split: str, task_count: int) -> list[Shard]:
-        shards = (self._shard(split, number) for number in range(task_count))
-        return [shard for shard in shards if shard.listing_path.exists()]
+    def _written(self, split: str, receipts: Sequence[Receipt]) -> list[Shard]:
+        shards = ((self._shard(split, receipt.number), receipt) for receipt in receipts)
+        return [shard for shard, receipt in shards if shard.listing_path.name in receipt.files]
 
     def _write(
         self, split: str, number: int, samples: Iterator[tuple[Entry, bytes]], rows: int

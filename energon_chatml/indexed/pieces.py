@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from ..jobs.files import naming
+from ..jobs.files import leave_the_cache, naming
 from ..jobs.journal import Journal, Receipt
 from ..jobs.rejects import Rows
 from .documents import DocumentEncoder, sentences_of
@@ -51,6 +51,7 @@ class Pair:
             with naming(self.bin_path), open(tokens, "rb") as source, open(self._growing, "r+b") as target:
                 target.seek(start)
                 shutil.copyfileobj(source, target, 1 << 18)
+                leave_the_cache(target)
             del receipt.files[tokens.name]
             receipt.files[self._growing.name] = self._size
             self.journal.keep(receipt)

@@ -27,6 +27,16 @@ def whole_file(path: Path, *, scratch: Path | None = None) -> Iterator[BinaryIO]
         unfinished.unlink(missing_ok=True)
 
 
+def leave_the_cache(file: BinaryIO) -> None:
+    """Start writing `file` to disk, and free the memory of what has got there.
+
+    Gigabytes that nobody reads soon would push the source files out of the page cache. Filling fresh pages
+    also costs several times as much as reusing these.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
     """A failed write names no file, or only the unfinished one. Name the one that the user knows."""

@@ -4,6 +4,7 @@ concurrent.futures can't stop a running task, and leaves its workers behind when
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -77,6 +78,7 @@ def run_locally(work: Callable[[Task], T], tasks: Iterable[Task], workers: int) 
 
 def _serve(work: Callable[[Task], Any], connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
+    gc.freeze()  # or each collection would walk, and so copy, all that the caller had imported
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     while True:
         try:

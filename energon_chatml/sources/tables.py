@@ -3,7 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -40,20 +40,21 @@ def read_table(path: Path, file: OpenFile, columns: Collection[str]) -> Iterator
 
 def _names(line: str, separator: str) -> list[str]:
     return [
-        name.strip().lower() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        name.strip().lower()
+        for name in next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
     ]
 
 
 def _find_header(path: Path, top: list[str], columns: Collection[str]) -> tuple[int, str]:
     """The first line, and the separator, that give the most known names."""
     separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
-    known = {
-        (index, separator): len({name for name in _names(line, separator) if name in columns})
-        for index, line in enumerate(top)
-        for separator in separators
-    }
-    best = max(known, key=lambda place: min(known[place], 2))
-    if not known[best]:
+
+    def merit(place: tuple[int, str]) -> tuple[int, bool]:
+        names = _names(top[place[0]], place[1])
+        return min(len(set(names).intersection(columns)), 2), len(names) > 1  # a title may be "Captions"
+
+    best = max(product(range(len(top)), separators), key=merit)
+    if not merit(best)[0]:
         raise UserError(
             f"{path}: no header with a known column, such as image, caption or text; the file starts with "
             f"{top[0][:200]!r}. Add a header line, or name its columns with an option."

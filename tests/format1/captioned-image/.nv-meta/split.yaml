@@ -1,0 +1,6 @@
+split_parts:
+  train:
+  - train-000000.tar
+  val: []
+  test: []
+exclude: []
