@@ -66,17 +66,20 @@ def wait_for(condition):
 
 
 @contextlib.contextmanager
-def in_mid_run(arguments, out, **options):
-    """The command, once its first task is done."""
+def started(arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
     ) as process:
         try:
-            wait_for(lambda: any(out.glob(".*/*.receipt")))
             yield process
         finally:
             process.kill()
+
+
+def pause_in_mid_run(process, out):
+    wait_for(lambda: any(out.glob(".*/*.receipt")))
+    process.send_signal(signal.SIGSTOP)
 
 
 def is_alive(process):
@@ -95,9 +98,11 @@ def is_alive(process):
     ids=["killed", "ctrl-c", "worker killed"],
 )
 def test_a_stopped_job_leaves_no_process_and_is_taken_up_again(job, tmp_path, disturb, status, message):
-    with in_mid_run([*job.arguments(tmp_path), "--workers", 2], tmp_path) as process:
+    with started([*job.arguments(tmp_path), "--workers", 2]) as process:
+        pause_in_mid_run(process, tmp_path)
         workers = psutil.Process(process.pid).children()
         disturb(process, workers)
+        process.send_signal(signal.SIGCONT)
         said = process.communicate(timeout=60)[1]
     assert process.returncode == status and said.startswith(message) and "Traceback" not in said
     wait_for(lambda: not any(map(is_alive, workers)))
@@ -153,8 +158,8 @@ def test_a_stop_before_any_rename_or_deletion_is_harmless(inputs, tmp_path, monk
 
 def test_a_rerun_redoes_only_unfinished_shards(inputs, tmp_path):
     arguments = ["convert", inputs / "chats.jsonl", "-o", tmp_path, "--shard-rows", 1000]
-    with in_mid_run([*arguments, "--workers", 1], tmp_path) as process:
-        process.send_signal(signal.SIGSTOP)
+    with started([*arguments, "--workers", 1]) as process:
+        pause_in_mid_run(process, tmp_path)
         with pytest.raises(UserError, match="Another run is writing"):
             convert(inputs / "chats.jsonl", tmp_path, shard_rows=1000)
     with pytest.raises(UserError, match=r"its shard size was 1000, not 500\. Choose another output folder"):
@@ -202,9 +207,7 @@ def test_ray_gives_the_same_bytes_although_a_worker_is_killed(job, cluster, tmp_
         with contextlib.suppress(psutil.NoSuchProcess):
             return [p for p in head.children(recursive=True) if "ray::_perform" in "".join(p.cmdline())]
 
-    with in_mid_run(
-        [*job.arguments(tmp_path), "--ray", address], tmp_path, env=os.environ | ENVIRONMENT
-    ) as process:
+    with started([*job.arguments(tmp_path), "--ray", address], env=os.environ | ENVIRONMENT) as process:
         wait_for(busy_workers)[0].kill()
         said = process.communicate(timeout=100)[1]
     assert process.returncode == 0, said

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from energon_chatml.errors import DataError, UserError
-from energon_chatml.sources import batches, find_sources, json_document, json_lines, parquet
+from energon_chatml.sources import batches, find_sources, json_document, json_lines, parquet, tables
 
 ROWS = [
     {"image": "a.jpg", "caption": 'He said, "hi"; then\nleft.'},
@@ -144,14 +144,18 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, name, data, message):
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("text", ['{"a": 1}\n{"a": "%s"}\n', '[{"a": 1},\n{"a": "%s"}]'])
-def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, text):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.jsonl", '{"a": 1}\n{"a": "%s"}\n'), ("a.json", '[{"a": 1},\n{"a": "%s"}]'), ("a.csv", "image\n%s")],
+)
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name, text):
+    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 100)
     for module in (json_document, json_lines):
         monkeypatch.setattr(module, "BATCH_BYTES", 20)
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 100)
-    (tmp_path / "a.json").write_text(text % ("x" * 200))
+    (tmp_path / name).write_text(text % ("x" * 200))
     with pytest.raises(UserError, match="line 2: the row is longer than the limit"):
-        read(tmp_path / "a.json")
+        read(tmp_path / name)
 
 
 def test_folders_and_globs_are_read_in_natural_order(tmp_path):

@@ -29,9 +29,10 @@ def plan_tasks(
     total, behind = sum(source.size for source in sources), 0
     task = Task(number=0, first_row=0)
     for source in sources:
-        limit = None
+        limit, position = None, 0
         for rest in source.batches():
             limit = limit or (max_rows(rest) if max_rows else 1 << 62)
+            step, position = (rest.position - position) / len(rest), rest.position
             while len(rest):
                 if task.rows >= limit or task.size_bytes >= max_bytes:
                     yield task
@@ -40,7 +41,7 @@ def plan_tasks(
                 task.batches.append(batch)
                 task.rows += len(batch)
                 task.size_bytes += batch.size_bytes
-                task.progress = (behind + batch.position) / total
+                task.progress = (behind + position - step * len(rest)) / total
         behind += source.size
     if task.rows:
         yield task

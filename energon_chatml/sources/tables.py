@@ -2,13 +2,13 @@
 
 import csv
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, UserError
-from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, not_utf8
+from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, not_utf8, row_too_long
 from .opening import OpenFile, format_of
 
 _MAX_LINES_ABOVE_HEADER = 20
@@ -17,7 +17,7 @@ _MAX_LINES_ABOVE_HEADER = 20
 def read_table(path: Path, file: OpenFile, columns: Collection[str]) -> Iterator[Batch]:
     """`columns` are the names, in lower case, by which the header is recognised."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    lines = file.text
+    lines = _lines(path, file)
     top = list(islice(lines, _MAX_LINES_ABOVE_HEADER + 1))
     if not any(line.strip() for line in top):
         return iter(())
@@ -38,6 +38,13 @@ def read_table(path: Path, file: OpenFile, columns: Collection[str]) -> Iterator
     return batches_of(path, items, position=file.position, parse=already_parsed)
 
 
+def _lines(path: Path, file: OpenFile) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.text.readline(MAX_ROW_BYTES), ""), 1):
+        if len(line) == MAX_ROW_BYTES:
+            raise row_too_long(path, number)
+        yield line
+
+
 def _names(line: str, separator: str) -> list[str]:
     return [
         name.strip().lower()
@@ -56,19 +63,19 @@ def _find_header(path: Path, top: list[str], columns: Collection[str]) -> tuple[
     best = max(product(range(len(top)), separators), key=merit)
     if not merit(best)[0]:
         raise UserError(
-            f"{path}: no header with a known column, such as image, caption or text; the file starts with "
-            f"{top[0][:200]!r}. Add a header line, or name its columns with an option."
+            f"{path}: no header with a known column; the file starts with {top[0][:200]!r}. Add a header "
+            "line, or name its columns with --column (in convert) or --json-keys (in tokenize)."
         )
     return best
 
 
 def _records(
-    waiting: deque[str], lines: Iterable[str], separator: str, padded: bool, *, first_line: int
+    waiting: deque[str], lines: Iterator[str], separator: str, padded: bool, *, first_line: int
 ) -> Iterator[tuple[int, list[str]]]:
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while line := waiting.popleft() if waiting else next(iter(lines), ""):
+        while line := waiting.popleft() if waiting else next(lines, ""):
             taken.append(line)
             yield line
 
