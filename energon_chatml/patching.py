@@ -23,11 +23,7 @@ def patch() -> Applied:
     Energon looks in its own module for a class whose module it can't import, so a dataset.yaml that names
     another project's `ChatMLWebdataset` then loads through ours. Calling this again changes nothing.
     """
-    import megatron.energon
-
-    from . import flavors
+    from .flavors import register_flavors
     from .indexed.builder import patch_builder
 
-    for name in flavors.__all__:
-        setattr(megatron.energon, name, getattr(flavors, name))
-    return Applied(flavors=tuple(flavors.__all__), builder=patch_builder())
+    return Applied(flavors=register_flavors(), builder=patch_builder())

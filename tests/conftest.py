@@ -9,5 +9,5 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 @pytest.fixture(autouse=True)
 def _quick_garbage_collection():
-    """Energon collects garbage whenever a loader starts. Frozen, transformers' objects aren't walked again."""
+    """Energon collects garbage whenever a loader starts. Frozen objects aren't walked again."""
     gc.freeze()

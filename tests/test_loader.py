@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,6 +110,14 @@ def test_an_epoch_holds_each_sample_once_in_an_order_set_by_the_seed(chats):
 
     assert epoch(1) == epoch(1) != epoch(2)
     assert sorted(epoch(1)) == KEYS
+
+
+def test_a_packing_buffer_larger_than_the_dataset_repeats_nothing_early(chats):
+    loader = build_data_loader(
+        chats, shared_encoder(), batch_size=1, pack=True, num_workers=0, shuffle_buffer_size=0
+    )
+    keys = (key for batch in loader for key in batch.sample_keys)
+    assert sorted(itertools.islice(keys, len(KEYS))) == KEYS
 
 
 @pytest.mark.parametrize(("count", "num_workers"), [(1, 2), (3, 0)])
@@ -258,3 +267,11 @@ def test_a_wrong_path_or_split_says_what_to_do(chats, tmp_path):
     for split in ("test", "dev"):
         with pytest.raises(UserError, match=f"no samples in the split '{split}'"):
             build_data_loader(chats, shared_encoder(), batch_size=1, split=split)
+
+
+def test_a_stored_checkpoint_in_format_1_resumes(tmp_path):
+    write_dataset(tmp_path, [chat("Hi", "word " * (number % 23)) for number in range(200)], shard_size=60)
+    loader = build_data_loader(tmp_path, shared_encoder(), batch_size=1, pack=True, packing_buffer_size=20)
+    stored = torch.load(Path(__file__).parent / "format1/loader.pt", weights_only=True)
+    loader.restore_state_rank(stored["state"])
+    assert [batch.sample_keys for batch in itertools.islice(loader, 12)] == stored["next_keys"]

@@ -1,4 +1,4 @@
-"""From shards to chat batches, beside the Hugging Face path and Bridge: python tools/bench_chat.py [PART...]"""
+"""From shards to chat batches, beside Hugging Face and Bridge: python tools/bench_chat.py [PART...]"""
 
 import json
 import multiprocessing
@@ -204,7 +204,8 @@ def packing(scratch: Path) -> None:
             )
         loader._iterator._shutdown_workers()
         print(
-            f"{what}: first batch in {first_seconds:.1f} s, {peak / 1e6:,.0f} MB for each worker, packs {np.mean(used) / 8192:.1%} full"
+            f"{what}: first batch in {first_seconds:.1f} s, "
+            f"{peak / 1e6:,.0f} MB for each worker, packs {np.mean(used) / 8192:.1%} full"
         )
 
 

@@ -22,6 +22,10 @@ def tiny_qwen_vl(processor: Any) -> Any:
     config = getattr(transformers, f"{family}Config")(
         text_config={**_text_settings(processor.tokenizer), "rope_parameters": rope},
         vision_config={"depth": 1, "hidden_size": 32, "num_heads": 2, **vision},
+        image_token_id=processor.image_token_id,
+        video_token_id=processor.video_token_id,
+        vision_start_token_id=processor.tokenizer.convert_tokens_to_ids("<|vision_start|>"),
+        vision_end_token_id=processor.tokenizer.convert_tokens_to_ids("<|vision_end|>"),
     )
     return getattr(transformers, f"{family}ForConditionalGeneration")(config)
 

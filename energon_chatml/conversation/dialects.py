@@ -126,7 +126,7 @@ def _parse_pair(fields: dict[str, Any], payloads: Payloads) -> list[Turn]:
     for number, pair in enumerate(as_list(from_json(fields.get("history") or None, '"history"')), 1):
         if not isinstance(pair, list) or len(pair) != 2:
             raise malformed(f'entry {number} of "history"', pair, "it must be a [prompt, answer] pair")
-        turns += _exchange(*pair, place=f"history entry {number}")
+        turns += _exchange(pair[0], pair[1], f"history entry {number}")
     # Alpaca calls the material that an instruction works on "input"; Dolly calls it "context".
     names = dict.fromkeys((next(name for name in _PROMPTS if name in fields), "input", "context"))
     texts = [as_text(fields[name], f'"{name}"') for name in names if name in fields]

@@ -62,7 +62,7 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         self._settings = self._tuned_settings()
         if self._as_uint8 and self._settings is None:
             raise UserError(
-                "pixels=\"uint8\" is for processors that resize, crop and normalise as CLIP's and SigLIP's do. "
+                'pixels="uint8" needs a processor that resizes and normalises as CLIP and SigLIP do. '
                 f'Use "float32" with {type(self._processor).__name__}.'
             )
 

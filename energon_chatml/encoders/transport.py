@@ -41,7 +41,8 @@ class _Buffer:
 
 _own_buffers: list[_Buffer] = []
 _workers_buffers: dict[int, tuple[int, mmap.mmap]] = {}  # by buffer id: the worker's pid, and the memory
-os.register_at_fork(after_in_child=lambda: (_own_buffers.clear(), _workers_buffers.clear()))
+os.register_at_fork(after_in_child=_own_buffers.clear)
+os.register_at_fork(after_in_child=_workers_buffers.clear)
 
 
 class _Outbound(torch.Tensor):

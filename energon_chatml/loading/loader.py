@@ -1,6 +1,7 @@
 """`build_data_loader`, and the two loaders that it returns."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from megatron.energon.savable_loader import BasicDataLoader, SavableDataLoader
 
 from ..encoders.base import BaseEncoder, require_positive
 from ..errors import UserError
-from .plan import Plan, open_factories
+from .plan import AllSkippedError, Plan, open_factories
 from .ranks import Ranks
 from .state import checkpoint, position_in
 from .workers import TidyWorkers, collector_settings
@@ -41,7 +42,7 @@ def build_data_loader(
         num_workers: Processes for this rank. A dataset too small to feed them all gets fewer.
         one_pass: Whether to go through the samples once and in order, not for ever and shuffled.
             By default it is on for every split but "train".
-        packing_buffer_size: How many samples a worker chooses its packs from.
+        packing_buffer_size: How many samples, at most, a worker chooses its packs from.
         rank, world_size: By default those of Megatron's data-parallel group, else of torch.distributed.
     """
     require_positive(batch_size=batch_size, packing_buffer_size=packing_buffer_size)
@@ -56,6 +57,10 @@ def build_data_loader(
                 "Add samples, or merge it into another dataset."
             )
         num_workers = min(num_workers, min(sizes) // ranks.world_size)
+        # Buffers that spanned epochs would give some samples twice before others had come once.
+        share = -(-sum(sizes) // (ranks.world_size * max(num_workers, 1)))
+        packing_buffer_size = math.ceil(share / math.ceil(share / packing_buffer_size))
+        shuffle_buffer_size = min(shuffle_buffer_size, share // 10)
     plan = Plan(
         path=os.fspath(path),
         split=split,
@@ -151,7 +156,7 @@ class OnePassLoader:
             count += 1
             yield batch
         if not (count or wanted):
-            raise UserError(
+            raise AllSkippedError(
                 f"{plan.path}: every sample of the split {plan.split!r} was skipped: {plan.encoder.counts}."
             )
         for _ in range(count, wanted):

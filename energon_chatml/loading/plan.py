@@ -1,5 +1,6 @@
 """A loader's settings, and the Energon datasets that follow from them."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,9 @@ from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDataset
 from ..errors import UserError
 from .ranks import Ranks
 
-# A worker reads runs of this many samples, from 16 places at once, into its shuffle buffer.
-_SAMPLES_IN_A_RUN = 32
+# A worker reads runs of samples, from 16 places at once, into its shuffle buffer. Shorter runs shuffle
+# better, but a checkpoint lists every run that is left.
+_RUNS_FOR_EACH_RANK, _LONGEST_RUN = 4096, 32
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class Plan:
     sizes: tuple[int, ...]
 
     def training_dataset(self) -> Any:
+        run = math.ceil(sum(self.sizes) / (self.ranks.world_size * _RUNS_FOR_EACH_RANK))
         return get_train_dataset(
             self.path,
             **self._shared_settings(),
             shuffle_buffer_size=self.shuffle_buffer_size,
-            max_samples_per_sequence=_SAMPLES_IN_A_RUN,
+            max_samples_per_sequence=min(run, _LONGEST_RUN),
         )
 
     def one_pass_dataset(self) -> Any:
@@ -71,6 +74,10 @@ class Plan:
         }
 
 
+class AllSkippedError(UserError):
+    """The split has samples, but none that the encoder can use."""
+
+
 class EmptySplitError(UserError):
     """The split has no samples, or isn't there."""
 
@@ -86,7 +93,7 @@ def open_factories(path: str | os.PathLike[str], split: str, **settings: Any) ->
         if not isinstance(error, EmptyDatasetError) and repr(split) not in str(error):
             raise UserError(f"{path} can't be opened: {error}") from error
         raise EmptySplitError(
-            f"{path} has no samples in the split {split!r}. Name another split, or convert with a larger --val."
+            f"{path} has no samples in the split {split!r}. Name another, or convert with a larger --val."
         ) from error
     except UserError:
         raise

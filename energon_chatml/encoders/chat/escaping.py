@@ -46,14 +46,15 @@ class EscapingTokenizer:
         if isinstance(value, ToolCall):
             return ToolCall(self.escape(value.name), self.escape(value.arguments), self.escape(value.id))
         if isinstance(value, Turn):
-            texts = (
-                _join_neighbours(value.parts),
-                value.reasoning,
-                value.tool_calls,
-                value.tool_call_id,
-                value.name,
+            return Turn(
+                role=value.role,
+                parts=self.escape(_join_neighbours(value.parts)),
+                reasoning=value.reasoning and self.escape(value.reasoning),
+                tool_calls=value.tool_calls and self.escape(value.tool_calls),
+                tool_call_id=value.tool_call_id and self.escape(value.tool_call_id),
+                name=value.name and self.escape(value.name),
+                weight=value.weight,
             )
-            return Turn(value.role, *(text and self.escape(text) for text in texts), value.weight)
         return value
 
     def encode(self, text: str) -> np.ndarray:
@@ -67,7 +68,7 @@ class EscapingTokenizer:
         return np.array([original_ids.get(token, token) for token in ids], np.uint32)
 
     @cached_property
-    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[Any, int]]:
         """A copy of the tokenizer that knows the control tokens only under names that no text can guess."""
         definition = msgspec.json.decode(self._tokenizer.definition)
         secret = uuid.uuid4().hex
@@ -90,5 +91,6 @@ def _join_neighbours(parts: list[str | Media]) -> list[str | Media]:
         return parts
     joined: list[str | Media] = []
     for is_media, group in groupby(parts, lambda part: isinstance(part, Media)):
-        joined += group if is_media else ["".join(group)]
+        neighbours = list(group)
+        joined += neighbours if is_media else ["".join(neighbours)]
     return joined

@@ -60,7 +60,7 @@ class MediaPath:
             if kind not in self.placeholders:
                 raise DataError(
                     "unsupported_media",
-                    f"the sample has {kind.value} input, which this processor and its chat template don't take. "
+                    f"the sample has {kind.value} input, which this processor or its template lacks. "
                     "Pass the processor of a model that does, and not only its tokenizer.",
                 )
             if (rendered := text.count(self.placeholders[kind])) != kinds.count(kind):

@@ -60,7 +60,7 @@ class QwenVLPath(MediaPath):
         if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
             raise DataError(
                 "too_narrow",
-                f"the image is {width}×{height}, but Qwen takes sides up to {_MAX_ASPECT_RATIO}:1. Crop or pad it.",
+                f"the image is {width}×{height}, past Qwen's limit of {_MAX_ASPECT_RATIO}:1. Crop it.",
             )
         if isinstance(item, Video):
             return self._video_grid(max(len(item.frames), self._temporal), height, width)

@@ -114,7 +114,7 @@ class SequenceMaker:
         answer_ends: dict[int, int],
         max_tokens: int,
     ) -> Sequence:
-        """Drop trailing turns. What is left is rendered again, as templates treat the last turn differently."""
+        """Drop trailing turns. The rest is rendered again, as templates treat the last turn differently."""
         for index, end in reversed(answer_ends.items()):
             if self._truncate and end <= max_tokens:
                 kept = turns[: index + 1]

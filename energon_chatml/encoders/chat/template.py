@@ -49,9 +49,7 @@ class ChatTemplate:
     @property
     def traits(self) -> probing.TemplateTraits:
         if not self._traits:
-            raise UserError(
-                "The data has chats, but the tokenizer has no chat template. Set its `chat_template`."
-            )
+            raise UserError("The data has chats, but the tokenizer has no chat template. Set one.")
         return self._traits
 
     def render(self, turns: list[Turn], tools: list[Any]) -> str:
@@ -67,7 +65,7 @@ class ChatTemplate:
         return self.traits.render(self.tokenizer.escape(turns), self.tokenizer.escape(tools))
 
     def encode(self, text: str, answers: int) -> tuple[np.ndarray, list[Span]]:
-        """The ids of a rendered text, and the range of ids that each of its `answers` assistant turns has."""
+        """The ids of a rendered text, and the range of each of its `answers` assistant turns."""
         spans = self._find_answers(text, answers)
         ids = self.tokenizer.encode(text)
         # The n-th control token of the text is the n-th among the ids, so no offsets are needed.

@@ -1,0 +1,1 @@
+"""What `energon-chatml demo` needs in place of downloads: drawn data, and a small processor."""

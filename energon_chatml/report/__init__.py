@@ -1,0 +1,1 @@
+"""`check` and `preview`: what a dataset holds, read by the same code as in training."""

@@ -1,0 +1,72 @@
+"""What `check` finds."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..encoders.chat.inputs import MediaItem, Video, encoded_bytes
+from ..encoders.chat.media_path import kind_of
+from ..media.audio import Recording
+
+
+@dataclass(frozen=True)
+class Problem:
+    dataset: str
+    split: str
+    shard: str | None
+    key: str | None
+    reason: str
+    message: str
+
+
+@dataclass
+class Measure:
+    """The least, the mean and the greatest of many numbers, in constant memory."""
+
+    count: int = 0
+    total: float = 0
+    least: float = math.inf
+    greatest: float = -math.inf
+
+    def add(self, other: "Measure") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.least, self.greatest = min(self.least, other.least), max(self.greatest, other.greatest)
+
+    def as_json(self) -> dict[str, float]:
+        return {"min": self.least, "mean": self.total / self.count, "max": self.greatest, "total": self.total}
+
+
+@dataclass
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    samples_by_split: Counter[str] = field(default_factory=Counter)
+    #: By kind of media and quantity, such as ("image", "width").
+    measures: dict[tuple[str, str], Measure] = field(default_factory=dict)
+
+    def add(self, other: "Findings") -> None:
+        self.problems += other.problems
+        self.samples_by_split.update(other.samples_by_split)
+        for name, measure in other.measures.items():
+            self.measures.setdefault(name, Measure()).add(measure)
+
+    def measure(self, item: MediaItem) -> None:
+        values: dict[str, float] = {"bytes": encoded_bytes([item])}
+        if isinstance(item, Recording):
+            values.update(seconds=item.seconds, sampling_rate=item.sampling_rate)
+        else:
+            picture = item.frames[0] if isinstance(item, Video) else item
+            values.update(width=picture.width, height=picture.height)
+        if isinstance(item, Video):
+            values.update(frames=len(item.frames))
+        for quantity, value in values.items():
+            self.measures.setdefault((kind_of(item).value, quantity), Measure()).add(
+                Measure(1, value, value, value)
+            )
+
+    def media_as_json(self) -> dict[str, dict[str, Any]]:
+        media: dict[str, dict[str, Any]] = {}
+        for (kind, quantity), measure in self.measures.items():
+            media.setdefault(kind, {"count": measure.count})[quantity] = measure.as_json()
+        return media
