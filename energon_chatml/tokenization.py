@@ -16,8 +16,12 @@ from .errors import UserError
 # ranges in which no character has changed between them; tests/test_tokenization.py tries every one.
 _SETTLED_CHARACTERS = (
     "\x00-\u0294\u0296-\u07fc\u07fe-\u088e\u08a0-\u08c9\u08d4-\u09fd\u09ff-\u0c3b\u0c3d-\u0c5b\u0c5d-\u0cdb"
-    "\u0cdd-\u0d3a\u0d3d-\u0eb9\u0ebb-\u1714\u1716-\u1abe\u1b00-\u1df5\u1dfb-\ua7ca\ua7f2-\ua82b\ua82d-\uffff"
-    "\U0001f000-\U0001faff\U0001d400-\U0001d7ff\U00020000-\U0002b739\U000e0000-\U0010ffff"
+    "\u0cdd-\u0d3a\u0d3d-\u0eb9\u0ebb-\u1714\u1716-\u1abe\u1b00-\u1df5\u1dfb-\u20c0\u20c2-\u2b95\u2b97-\ua7ca"
+    "\ua7f2-\ua82b\ua82d-\ufbc2\ufbd3-\ufd8f\ufd92-\ufdc7\ufdcf-\uffff"
+    # Emoji, then mathematical letters, rare Chinese characters, tags and private use.
+    "\U0001f000-\U0001f6d7\U0001f6dc-\U0001f776\U0001f77b-\U0001f8cf\U0001f900-\U0001fa53\U0001fa60-\U0001fa89"
+    "\U0001fa8f-\U0001fac6\U0001face-\U0001fae9\U0001faf0-\U0001faff"
+    "\U0001d400-\U0001d7ff\U00020000-\U0002b739\U000e0000-\U0010ffff"
 )
 _SETTLED_RUN = re.compile(f"[{_SETTLED_CHARACTERS}]*")
 
@@ -102,7 +106,8 @@ def _is_plain_byte_level_bpe(settings: dict[str, Any]) -> bool:
         and (last.get("type"), last.get("add_prefix_space")) == ("ByteLevel", False)
         and last["use_regex"] == (not splits)
         and all(split.get("behavior") == "Isolated" and split.get("invert") is False for split in splits)
-        and all("Regex" in split["pattern"] for split in splits)
+        # To gigatoken, `{1,3}+` is possessive; to the regex engine of `tokenizers`, it repeats.
+        and all("Regex" in split["pattern"] and "}+" not in split["pattern"]["Regex"] for split in splits)
         and not any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in added)
         and _added_tokens_match_in_one_pass(added, normalises=settings["normalizer"] == {"type": "NFC"})
     )

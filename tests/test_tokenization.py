@@ -24,8 +24,25 @@ PIECES = [
     *"\u088f\u1ac1\u07fd\U00010940\U00011935\U00011930\U000323b0\U00040000\U0010ffff",
     *["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|im_end", "<tool_call>", "<extra>", "<extra>s"],
 ]
-LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-LLAMA3_PATTERN = LETTERS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# The pieces of the splitting patterns that models use.
+ENDINGS, LEAD, SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+DIGITS, OTHERS = r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+"
+PATTERNS = {
+    "llama 3": [rf"{ENDINGS}|{LEAD}\p{{L}}+|{DIGITS}|{OTHERS}[\r\n]*|{SPACES}"],
+    "o200k": [
+        rf"{LEAD}{UPPER}*{LOWER}+{ENDINGS}?|{LEAD}{UPPER}+{LOWER}*{ENDINGS}?|{DIGITS}|{OTHERS}[\r\n/]*|{SPACES}"
+    ],
+    "deepseek": [
+        DIGITS,
+        "[一-龥\u3040-ゟ゠-ヿ]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+        " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+    "possessive": [
+        rf"'(?i:[sdmt]|ll|ve|re)|{LEAD}+\p{{L}}++|{DIGITS}+|{OTHERS}+[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s+"
+    ],
+}
 
 
 @functools.cache
@@ -50,13 +67,21 @@ def test_gigatoken_gives_the_tokenizers_own_ids(name):
     assert_same_ids(ours, load(name), awkward_texts(6000))
 
 
-def test_every_character_is_split_and_normalised_alike():
-    # Letters, digits and the rest part differently from a following 's; the accents show any reordering.
+@pytest.mark.parametrize("pattern", [None, "o200k", "deepseek"])
+def test_every_character_is_split_and_normalised_alike(pattern):
+    reference = load("qwen")
+    if pattern:  # these tell capitals and symbols apart too
+        splitting(*splits(pattern))((reference := copy.deepcopy(load("gpt2"))).backend_tokenizer)
+    # Each class of character parts differently from these neighbours, and the accents show any reordering.
     codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 61)]
-    texts = [f"a{c}'s 1{c}'t  {c}\u0323x\u0301{c}" for c in map(chr, codes)]
+    texts = [f"a{c}'s 1{c}'t A{c}Ab !{c}.a  {c}\u0323x\u0301{c}" for c in map(chr, codes)]
     settled = [text for text in texts if tokenization._SETTLED_RUN.fullmatch(text)]
     joined = ["".join(settled[start : start + 50]) for start in range(0, len(settled), 50)]
-    assert_same_ids(TextTokenizer(load("qwen")), load("qwen"), joined)
+    assert_same_ids(TextTokenizer(reference), reference, joined)
+
+
+def splits(name):
+    return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
 
 
 def splitting(*steps):
@@ -68,10 +93,10 @@ def adding(*tokens):
     return lambda backend: backend.add_tokens(list(tokens))
 
 
-LLAMA3_SPLIT = pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated")
 CHANGES = {
-    "llama 3's pattern": (splitting(LLAMA3_SPLIT), "gigatoken"),
-    "digits apart": (splitting(pre_tokenizers.Digits(True), LLAMA3_SPLIT), "tokenizers"),
+    **{name: (splitting(*splits(name)), "gigatoken") for name in ("llama 3", "o200k", "deepseek")},
+    "possessive": (splitting(*splits("possessive")), "tokenizers"),
+    "digits apart": (splitting(pre_tokenizers.Digits(True), *splits("llama 3")), "tokenizers"),
     "unknown pattern": (splitting(pre_tokenizers.Split(Regex(r"\w+"), "isolated")), "tokenizers"),
     "no splitting": (splitting(), "tokenizers"),
     "lower case": (lambda backend: setattr(backend, "normalizer", normalizers.Lowercase()), "tokenizers"),

@@ -94,7 +94,7 @@ def bench_corpus(name, find_tokenizer, folder):
     report(f"{what}, against transformers (scaled from a tenth)", megabytes / slow, rate, "MB/s", target=10)
     report(f"{what}, against gigatoken on the whole file", megabytes / fast.seconds, rate, "MB/s", target=1.5)
     print(
-        f"  peak memory a process: {small.peak_megabytes:.0f} MB for a tenth, {ours.peak_megabytes:.0f} MB "
+        f"  peak memory: {small.peak_megabytes:.0f} MB for a tenth, {ours.peak_megabytes:.0f} MB "
         f"for all (target: flat, and under 1 GB); the baseline's {fast.peak_megabytes:.0f} MB"
     )
 
@@ -136,7 +136,7 @@ def bench_wide(folder):
             *(count / r.seconds for r in runs),
             "rows/s",
         )
-        print(f"  peak memory of a process: {runs[1].peak_megabytes:.0f} MB")
+        print(f"  peak memory: {runs[1].peak_megabytes:.0f} MB")
     shutil.rmtree(folder / "theirs")
 
 
