@@ -107,7 +107,7 @@ def _is_plain_byte_level_bpe(settings: dict[str, Any]) -> bool:
         and last["use_regex"] == (not splits)
         and all(split.get("behavior") == "Isolated" and split.get("invert") is False for split in splits)
         # To gigatoken, `{1,3}+` is possessive; to the regex engine of `tokenizers`, it repeats.
-        and all("Regex" in split["pattern"] and "}+" not in split["pattern"]["Regex"] for split in splits)
+        and all("Regex" in split["pattern"] and "{1,3}+" not in split["pattern"]["Regex"] for split in splits)
         and not any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in added)
         and _added_tokens_match_in_one_pass(added, normalises=settings["normalizer"] == {"type": "NFC"})
     )
