@@ -34,7 +34,7 @@ def write_tar(path, samples, first_key=0):
 def write_dataset(
     folder, samples, config="chatml", *, shard_size=1000, splits=("train", "val"), first_key=0, **settings
 ):
-    """A dataset whose `splits` all hold every sample. `config` names a file of dataset_yamls, or is a dict."""
+    """A dataset whose `splits` all hold every sample. `config` is a dict, or a name in dataset_yamls."""
     samples = list(samples)
     (folder / ".nv-meta").mkdir(parents=True)
     counts = {}

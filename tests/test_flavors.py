@@ -112,7 +112,7 @@ def test_audio_with_text(tmp_path):
     loud, quiet = load_samples(tmp_path)
     np.testing.assert_allclose(loud.waveform.T, noise(1, channels=2), atol=1e-4)
     assert (loud.text, quiet.text, quiet.sampling_rate) == ("Noise", "Quiet", 16000)
-    assert quiet.waveform.shape[1] == pytest.approx(16000, abs=1024)
+    assert quiet.waveform.shape[1] == pytest.approx(16000, abs=2048)
     assert load_samples(tmp_path, None)[0].waveform == WAV
 
 

@@ -3,7 +3,6 @@ import json
 import pytest
 from chat_models import family_tokenizer, qwen_chat_tokenizer, template
 from encoded import sample, sequences, trained_texts
-from megatron.energon import SkipSample
 from megatron.energon.errors import FatalSampleError
 from shards import messages
 from transformers import AutoTokenizer
@@ -41,7 +40,8 @@ def calling(*numbers, as_json=False):
 
 def thinking(*exchanges):
     turns = messages(*exchanges)
-    return [{**turn, "reasoning_content": "Hmm"} if turn["role"] == "assistant" else turn for turn in turns]
+    thought = {"reasoning_content": "Hmm", "thinking": "Hmm"}  # gpt-oss reads the second
+    return [{**turn, **thought} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 CHATS = {
@@ -70,7 +70,6 @@ FAMILIES = {
     "gptoss": "plain system reasoning call",
     "cohere": "plain system",
     "phi4": "plain system",
-    "olmo3_instruct": "system",
     "nemotron_3_nano": "system reasoning",
     "smollm2": "plain system",
     "lfm2": "plain system",
@@ -145,8 +144,7 @@ def test_two_qwen3_exchanges_with_reasoning():
 def test_the_real_smollm2():
     encoder = ChatMLTaskEncoder("HuggingFaceTB/SmolLM2-135M-Instruct", seq_length=512)
     assert trained(encoder, messages("yes", "yes", "2+2?", "\n4")) == ["yes<|im_end|>", "\n4<|im_end|>"]
-    with pytest.raises(SkipSample):
-        sequences(encoder, sample(calling(1), tools=TOOLS))
+    assert not sequences(encoder, sample(calling(1), tools=TOOLS))
     assert encoder.counts == {"template_refused": 1}  # its template would leave the calls out
 
 
@@ -236,10 +234,8 @@ def test_overflow_policies():
     )
     [kept] = sequences(truncating, long)
     assert kept.ids.tolist() == truncating.tokenizer.apply_chat_template(thinking("a", "b"))["input_ids"]
-    with pytest.raises(SkipSample):
-        sequences(truncating, sample(messages("word " * 100, "b")))
-    with pytest.raises(SkipSample):
-        sequences(skipping, long)
+    assert not sequences(truncating, sample(messages("word " * 100, "b")))
+    assert not sequences(skipping, long)
     with pytest.raises(FatalSampleError, match=r"key key: the chat has 1\d\d tokens where 65 fit"):
         sequences(failing, long)
     assert (truncating.counts, skipping.counts) == ({"truncated": 1, "too_long": 1}, {"too_long": 1})

@@ -8,7 +8,7 @@ import torch
 import transformers
 from chat_models import qwen_chat_tokenizer, qwen_processor
 from encoded import packed, padded, sample, sequences, trained_texts
-from megatron.energon import SkipSample
+from packaging.version import Version
 from qwen import qwen_tokenizer
 from shards import jpeg, messages, noise, opened, sound
 from tiny_models import tiny_qwen_vl
@@ -75,7 +75,11 @@ def test_ids_grids_pixels_and_positions_equal_hugging_faces(generation, step_sec
     positions, _ = tiny_qwen_vl(processor).model.get_rope_index(
         **{name: value for name, value in expected.items() if "pixel" not in name}
     )
-    assert torch.equal(ours["position_ids"][1:], positions)
+    # Before 5.27, transformers 5 departed from Qwen's own code in how far a video advances the positions.
+    end = None
+    if Version(transformers.__version__) < Version("5.27") and generation != "3":
+        end = ours["input_ids"][0].tolist().index(processor.video_token_id)
+    assert torch.equal(ours["position_ids"][1:, :, :end], positions[..., :end])
     assert trained_texts(processor.tokenizer, ours["input_ids"][0], ours["labels"][0] != -100) == [
         "Yes<|im_end|>",
         "No<|im_end|>",
@@ -142,8 +146,12 @@ def test_the_loss_on_a_pack_is_the_loss_on_its_samples_alone(generation):
         alone += summed_loss(model, batch)
     assert summed_loss(model, packed(encoder, *samples)) == pytest.approx(alone, rel=1e-5)
     assert summed_loss(model, padded(encoder, *samples)) == pytest.approx(alone, rel=1e-5)
-    for packing in (False, True):
-        assert model(**encoder.filler(batch_size=2, packing=packing)).loss == 0
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_filler_has_a_loss_of_zero(packing):
+    model = tiny_qwen_vl(processor_of("2.5"))
+    assert model(**encoder_of().filler(batch_size=2, packing=packing)).loss == 0
 
 
 def test_a_limit_inside_the_second_image_drops_its_whole_turn():
@@ -173,8 +181,7 @@ def test_a_batch_without_images_has_empty_tensors_or_a_dummy():
 
 def test_a_tokenizer_alone_cant_take_images():
     encoder = ChatMLTaskEncoder(qwen_chat_tokenizer("qwen2_5_vl"), seq_length=99)
-    with pytest.raises(SkipSample):
-        sequences(encoder, sample(messages("?", "!"), IMAGES))
+    assert not sequences(encoder, sample(messages("?", "!"), IMAGES))
     assert encoder.counts == {"unsupported_media": 1}
 
 
@@ -194,7 +201,7 @@ def test_the_real_smolvlm_through_the_general_path():
 
     config = transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 1
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model = transformers.AutoModelForImageTextToText.from_config(config).float()
     samples = [
         sample(messages("Is <image> a tag?", "It is")),
         sample(messages("?", "A strip"), IMAGES[1:]),

@@ -81,7 +81,8 @@ class BaseEncoder(TaskEncoder):
         try:
             items = self.measure(sample)
         except DataError as error:
-            self._drop(error.at(place), stage="measure")
+            self._count_drop(error.at(place), stage="measure")
+            return  # Energon 7.3 doesn't catch a SkipSample from a generator
         except UserError as error:
             raise FatalSampleError(f"{place}: {error}") from None
         self._drops_in_a_row["measure"] = 0
@@ -129,13 +130,16 @@ class BaseEncoder(TaskEncoder):
         self.decoder = HeaderDecoder(on_error=self._drop)
 
     def _drop(self, error: DataError, stage: str = "measure") -> NoReturn:
+        self._count_drop(error, stage)
+        raise SkipSample
+
+    def _count_drop(self, error: DataError, stage: str) -> None:
         self._counts.add(error.reason, f"skipped {error}")
         self._drops_in_a_row[stage] += 1
         if self._drops_in_a_row[stage] >= MAX_DROPS_IN_A_ROW:
             raise FatalSampleError(
                 f"{MAX_DROPS_IN_A_ROW:,} samples in a row were skipped: {self.counts}. The last was {error}"
             )
-        raise SkipSample
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

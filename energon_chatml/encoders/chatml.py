@@ -158,7 +158,7 @@ class ChatMLTaskEncoder(BaseEncoder):
     def to_device(self, batch: Any, device: torch.device | str) -> Any:
         moved = super().to_device(batch, device)
         if isinstance(moved, dict):
-            self._media_path.finish(vars(moved["visual_inputs"]) if moved.get("visual_inputs") else moved)
+            self._media_path.finish(moved["visual_inputs"].__dict__ if moved.get("visual_inputs") else moved)
         return moved
 
     def build_encode_sample(self, dataset: Any, *, worker_config: Any) -> Any:

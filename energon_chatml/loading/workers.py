@@ -5,7 +5,6 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from ..encoders.transport import forget_ended_workers
 
@@ -15,20 +14,26 @@ def collector_settings(num_workers: int) -> dict[str, Any]:
     return {"gc_collect_every_n_steps": 1000, "gc_freeze_at_start": num_workers == 0}
 
 
-class TidyWorkers(DataLoader):
+class TidyWorkers:
+    """A mixin for Energon's loaders."""
+
+    num_workers: int
+    _iterator: Any
+
     def close(self) -> None:
         """End the workers now, and not when the loader is garbage-collected."""
         _end_workers(self._iterator)
 
     def _get_iterator(self) -> Any:
         self.pin_memory = torch.cuda.is_available()  # Energon always asks for it, and torch then warns
+        loader: Any = super()
         if not self.num_workers:
-            return super()._get_iterator()
+            return loader._get_iterator()
         # A worker that walked the trainer's objects would copy every page that they are on, 150 MB or more,
         # and one that collected them could free CUDA memory. Frozen before the fork, they are out of reach.
         gc.freeze()
         try:
-            iterator = super()._get_iterator()
+            iterator = loader._get_iterator()
         finally:
             gc.unfreeze()
         # Collected in one cycle with the loader, the iterator would find its queues closed, and wait 5 s

@@ -7,7 +7,6 @@ spell them (see `escaping`), and linear in the conversation's length.
 
 import re
 from bisect import bisect_left
-from os.path import commonpath
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ class ChatTemplate:
         if lost := used - self.traits.renders:
             raise DataError(
                 "template_refused",
-                f"the chat has {' and '.join(sorted(lost))} entries, which this chat template doesn't render. "
+                f"the chat has {' and '.join(sorted(lost))} entries, which this template doesn't render. "
                 "Use a template that does.",
             )
         return self.traits.render(self.tokenizer.escape(turns), self.tokenizer.escape(tools))
@@ -82,13 +81,13 @@ class ChatTemplate:
         return ids, token_spans
 
     def _tokens_within(self, lead: str, ids: np.ndarray) -> int:
-        """How many of the first `ids` lie wholly in the text `lead`. The model writes one that reaches out."""
+        """How many of the first `ids` lie wholly in `lead`. The model writes one that reaches out."""
         alone = self._encode_lead(lead)
         actual = ids[: len(alone)].tolist()
         if actual == alone:
             return len(alone)
         # The answer's first characters changed how the header's last ones are split.
-        same = count = len(commonpath([alone, actual]))
+        same = count = next((n for n, token in enumerate(actual) if token != alone[n]), len(actual))
         rest = self._decode(alone[same:])
         while count < len(ids) and rest.startswith(self._decode(ids[same : count + 1].tolist())):
             count += 1
@@ -104,7 +103,8 @@ class ChatTemplate:
     def _find_answers(self, text: str, answers: int) -> list[Span]:
         prefill = self.traits.prefill
         openers = list(self._openers.finditer(text))
-        blocks, merged = [], []
+        blocks: list[Span] = []
+        merged: list[Span] = []
         for opener, following in zip(openers, [*openers[1:], None], strict=False):
             end = self._end_tokens.search(text, opener.end(), following.end() if following else len(text))
             if end is None or text.startswith(self.traits.call_end, opener.end()):
