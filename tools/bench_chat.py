@@ -128,7 +128,7 @@ def text(scratch: Path) -> None:
     tokenizer = qwen_chat_tokenizer()
     for what, samples, batch_size, seq_length, target in (
         ("Text chats", chats(20_000, words=100), 16, 2048, 2),
-        ("Text chats of 30 words", chats(20_000, exchanges=(1, 1), words=20), 16, 128, None),
+        ("Text chats of 30 words", chats(20_000, exchanges=(1, 1), words=20), 16, 256, None),
         ("Text chats in Chinese", chats(5000, words=100, text=chinese), 16, 4096, None),
         ("Text chats of 200 turns", chats(500, exchanges=(100, 100), words=30), 2, 16384, None),
         ("Text chats of 32,000 tokens", chats(200, exchanges=(8, 8), words=2000), 1, 65536, None),

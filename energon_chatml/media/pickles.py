@@ -155,6 +155,6 @@ class _Builder:
             raise _refused(f"an array of dtype {code!r}")
         if isinstance(buffer, _Call) and buffer.name == "encode":
             buffer = self.build(buffer, 0)
-        if not isinstance(order, str) or not all(type(side) is int for side in shape):
+        if order not in ("C", "F") or not all(type(side) is int for side in shape):
             raise ValueError("an array's shape is malformed")
         return np.frombuffer(buffer, byte_order + code).reshape(shape, order=order)
