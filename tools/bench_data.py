@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import logging
 import pydoc_data.topics
 import random
 import sys
@@ -14,6 +15,8 @@ from benchmarking import encoded_photograph, report
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from shards import chat
+
+logging.getLogger("energon_chatml").setLevel(logging.ERROR)
 
 AROUND_VGA = [(640, 480), (640, 427), (500, 375), (480, 640), (612, 612), (640, 360), (800, 600), (427, 640)]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from megatron.energon import Sample, SkipSample, TaskEncoder, stateless
-from megatron.energon.errors import FatalSampleError
+from megatron.energon import Sample, TaskEncoder, stateless
+from megatron.energon.errors import FatalSampleError, SkipSample  # 7.3 exports one that it doesn't catch
 
 from ..errors import DataError, UserError
 from ..flavors.parts import HeaderDecoder, place_of
@@ -82,7 +82,7 @@ class BaseEncoder(TaskEncoder):
             items = self.measure(sample)
         except DataError as error:
             self._count_drop(error.at(place), stage="measure")
-            return  # Energon 7.3 doesn't catch a SkipSample from a generator
+            return
         except UserError as error:
             raise FatalSampleError(f"{place}: {error}") from None
         self._drops_in_a_row["measure"] = 0

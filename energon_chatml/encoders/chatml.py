@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.energon import MapDataset, Sample, SkipSample, stateless
+from megatron.energon import MapDataset, Sample, stateless
+from megatron.energon.errors import SkipSample
 
 from ..conversation import Media, Turn
 from ..errors import DataError, UserError

@@ -18,7 +18,7 @@ from megatron.energon.flavors.webdataset.sample_decoder import DEFAULT_DECODER
 from ..errors import DataError, UserError
 from ..media.nested import extension_of
 from .parts import HeaderDecoder, PartDecoder, place_of
-from .shard_reader import GuardedReader
+from .shard_reader import ShardReader
 
 SampleT = TypeVar("SampleT", bound=Sample)
 Parts = dict[str, Any]
@@ -80,7 +80,7 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
 
     def build(self, worker_rotation_offset: int = 0) -> Any:
         dataset = super().build(worker_rotation_offset)
-        dataset.dataset.join_readers = [GuardedReader(reader) for reader in dataset.dataset.join_readers]
+        dataset.dataset.join_readers = [ShardReader(reader) for reader in dataset.dataset.join_readers]
         return dataset
 
     def load_sample(self, sample: Parts) -> SampleT:

@@ -13,8 +13,8 @@ from ..errors import UserError
 from .ranks import Ranks
 
 # A worker reads runs of samples, from 16 places at once, into its shuffle buffer. Shorter runs shuffle
-# better, but a checkpoint lists every run that is left.
-_RUNS_FOR_EACH_RANK, _LONGEST_RUN = 4096, 32
+# better, but each opens files, and a checkpoint lists every run that is left.
+_RUNS_FOR_EACH_RANK, _LONGEST_RUN = 512, 32
 
 
 @dataclass(frozen=True)

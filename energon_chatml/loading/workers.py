@@ -10,8 +10,11 @@ from ..encoders.transport import forget_ended_workers
 
 
 def collector_settings(num_workers: int) -> dict[str, Any]:
-    """Energon collects garbage every 10 batches, but our samples make no cycles. Workers start frozen."""
-    return {"gc_collect_every_n_steps": 1000, "gc_freeze_at_start": num_workers == 0}
+    """Energon collects garbage every 10 batches, but our samples make no cycles.
+
+    Workers still do now and then, as they inherit a trainer's `gc.disable()`. They are frozen already.
+    """
+    return {"gc_collect_every_n_steps": 1000 if num_workers else 0, "gc_freeze_at_start": False}
 
 
 class TidyWorkers:
