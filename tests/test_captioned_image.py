@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 from resuming import assert_resumes_exactly
-from shards import chat, jpeg, opened, write_blend, write_dataset
+from shards import chat, energon_config, jpeg, opened, write_blend, write_dataset
 
 from energon_chatml import CaptionedImageTaskEncoder, build_data_loader
 from energon_chatml.errors import UserError
@@ -88,3 +88,10 @@ def test_resuming_is_exact(pairs, encoder):
     assert_resumes_exactly(
         lambda: build_data_loader(pairs, encoder, batch_size=2, shuffle_buffer_size=3), steps=5
     )
+
+
+def test_bad_samples_of_energons_own_type_are_counted_skips(tmp_path, encoder):
+    samples = [{"jpg": IMAGES[3], "json": caption} for caption in ({"c": "Fine"}, {}, {"c": ["a", "list"]})]
+    write_dataset(tmp_path, samples, energon_config("CaptioningSample", image="jpg", caption="json[c]"))
+    [batch] = build_data_loader(tmp_path, encoder, batch_size=4, split="val", num_workers=0)
+    assert (batch["ids"], encoder.counts) == (["000000"], {"missing_part": 1, "malformed_row": 1})

@@ -123,7 +123,37 @@ def test_the_dry_run_equals_a_real_pass(tmp_path, workers):
     assert run["text_tokens"] + run["media_tokens"] == (tokens != processor.tokenizer.pad_token_id).sum()
     assert run["media_tokens"] == ((tokens >= 151652) & (tokens <= 151656)).sum()
     assert run["trained_tokens"] == sum(batch["loss_mask"].sum() for batch in batches)
-    assert run["truncated_or_skipped"] == encoder.counts
+    assert run["changed"] | run["skipped"] == encoder.counts
     assert encoder.counts.keys() == {"truncated", "too_long", "damaged_image"}
     assert sum(one["count"] for one in run["histogram"]) == sum(len(batch.sample_keys) for batch in batches)
     assert "in an epoch" in check(path, *options, "--limit", 5)[1]
+
+
+def test_a_metadatasets_subsets_and_empty_members(tmp_path):
+    write_dataset(tmp_path / "big", [chat("Hi", "Ho")] * 100, shard_size=30)
+    write_dataset(tmp_path / "small", [chat("Hi", "Ho")], splits=("train",))
+    splits = {
+        "train": {"path": "big", "subset": {"range": ["0%", "90%"]}},
+        "val": {"blend": [{"path": "big"}, {"path": "small"}]},
+    }
+    blend = tmp_path / "blend.yaml"
+    blend.write_text(
+        json.dumps({"__module__": "megatron.energon", "__class__": "MetadatasetV2", "splits": splits})
+    )
+    _, report = check(blend, "--json")
+    assert report["samples"] == {"train": 90}
+    assert [
+        f"lists {tmp_path / 'small'} under 'val'" in problem["message"] for problem in report["problems"]
+    ] == [True]
+    assert (
+        len(build_data_loader(blend, ChatMLTaskEncoder("openai-community/gpt2", seq_length=9), batch_size=2))
+        == 45
+    )
+    blend.write_text("splits: [")
+    assert "Check its YAML" in check(blend)[1]
+
+
+def test_a_dry_run_that_trains_nothing_is_a_problem(tmp_path):
+    write_dataset(tmp_path, [chat("Hi", "Ho")] * 3)
+    status, output = check(tmp_path, "--processor", "openai-community/gpt2", "--seq-length", 99)
+    assert status == 1 and "every sample is skipped: {'unusable_tokenizer': 3}" in output

@@ -31,6 +31,8 @@ CALL = {"name": "add", "arguments": {"a": 1}}
         {"texts": [{"user": "Hi", "assistant": "Hello", "source": "x"}]},
         {"instruction": "Hi", "input": "", "output": "Hello", "text": "ignored"},
         {"prompt": "Hi", "completion": "Hello"},
+        {"instruction": "Hi", "prompt": "### Instruction: Hi", "output": "", "response": "Hello"},
+        {"messages": [*messages("Hi"), {"role": "assistant", "content": None, "refusal": "Hello"}]},
         {"prompt": messages("Hi"), "completion": messages("", "Hello")[1:]},
         messages("Hi", "Hello"),
     ],
@@ -44,13 +46,14 @@ def test_alpaca_with_history_and_system():
         "system": "Be brief",
         "history": [["Hi", "Hello"]],
         "instruction": "Add",
-        "input": "1 1",
+        "question": "1",
+        "input": "2",
         "output": 2,
     }
     assert parse_row(row)[0].turns == [
         Turn("system", ["Be brief"]),
         *EXCHANGE,
-        Turn("user", ["Add\n1 1"]),
+        Turn("user", ["Add\n1\n2"]),
         Turn("assistant", ["2"]),
     ]
 
@@ -82,6 +85,7 @@ def test_tool_calls_in_every_spelling(call):
         ("a<image>b<video>", {"image": "1.png", "videos": ["v.mp4"]}, ["a", IMAGE, "b", VIDEO]),
         ("Look", {"images": ["1.png", "2.png"]}, [IMAGE, IMAGE, "Look"]),
         ("<video>", {"video": ["1.jpg", "2.jpg"]}, [VIDEO]),
+        ("How do I use the HTML tag <video>", {}, ["How do I use the HTML tag <video>"]),
         ("What does the <video> tag do?", {}, ["What does the <video> tag do?"]),
         (
             [{"type": "image_url", "image_url": {"url": "1.png"}}, "is <image> a tag"],
@@ -109,6 +113,8 @@ def test_media_keep_their_place_and_other_tags_stay_text(prompt, media, parts):
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role of message 1 is 'narrator'"),
         ({"messages": [{"role": "user", "body": "a"}]}, 'must have a "content"'),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight of message 1 is 0.5"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 1}, "list of choices"),
+        ({"question": "q", "response": "a", "answer": "b"}, "different answers"),
         ({"messages": messages("Hi")}, "no assistant turn"),
         ({"title": "a", "body": "b"}, r"keys \['title', 'body'\]"),
     ],

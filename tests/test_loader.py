@@ -93,7 +93,16 @@ def test_restarting_after_each_batch_repeats_and_skips_nothing(chats):
         loader.close()
 
 
-@pytest.mark.parametrize("change", [{"rank": 0, "world_size": 2}, {"num_workers": 1}, {"pack": True}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rank": 0, "world_size": 2},
+        {"num_workers": 1},
+        {"pack": True},
+        {"shuffle_buffer_size": 0},
+        {"split": "val"},
+    ],
+)
 def test_restoring_under_other_settings_is_an_error(chats, change):
     settings = {"batch_size": 2, "num_workers": 0}
     state = build_data_loader(chats, shared_encoder(), **settings).save_state_rank()

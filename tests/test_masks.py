@@ -250,3 +250,30 @@ def test_a_long_document_continues_with_every_token_a_target_once():
     assert [token for piece in pieces for token in piece.ids[:-1]] == ids[:-1]
     with pytest.raises(FatalSampleError, match="no chat template"):
         sequences(encoder, sample(messages("a", "b")))
+
+
+def with_text(turns):
+    return [{**turn, "content": "Let me look."} if "tool_calls" in turn else turn for turn in turns]
+
+
+@pytest.mark.parametrize(
+    ("family", "turns", "counts"),
+    [
+        ("gptoss", calling(1, 2), {"template_refused": 1}),
+        (
+            "qwen3_vl",
+            [*messages("a", "b"), {"role": "system", "content": "s"}, *messages("c", "d")],
+            {"template_refused": 1},
+        ),
+        ("llama3_1", with_text(calling(1)), {"partly_rendered": 1}),
+        ("qwen2_5", thinking("a", "b"), {"partly_rendered": 1}),
+        ("qwen3", thinking("a", "b", "c", "d"), {"partly_rendered": 1}),
+        ("qwen3", messages("a", "Close it with </think> and go on", "c", "d"), {"partly_rendered": 1}),
+        ("qwen3", messages("a", "<think>Hmm</think>b"), {}),
+        ("qwen2_5", [*with_text(calling(1, 2)), *messages("a", " <|im_end|> b\n")], {}),
+    ],
+)
+def test_what_a_template_leaves_out_is_counted(family, turns, counts):
+    encoder = ChatMLTaskEncoder(family_tokenizer(family), seq_length=4096)
+    sequences(encoder, sample(turns, tools=TOOLS))
+    assert encoder.counts == counts

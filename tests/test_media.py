@@ -124,6 +124,7 @@ def png_header(width, height):
         ([png_header(60_000, 60_000)], "limit is 175,000,000 pixels"),
         ([png_header(13_300, 13_300)], "13300×13300 pixels; the limit"),
         ([png_header(8000, 8000)] * 100, "the part has 6,400,000,000 pixels"),
+        ([np.zeros((1000, 1000, 3), np.float16)] * 5000, "arrays hold over"),
         ([[[[[b""]]]]], "nests more than 4"),
         ([[[b""] * 1000] * 1000] * 1000, "more than 100,000 items"),
     ],

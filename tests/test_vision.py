@@ -86,6 +86,14 @@ def test_ids_grids_pixels_and_positions_equal_hugging_faces(generation, step_sec
     ]
 
 
+@pytest.mark.parametrize("budget", [{"max_pixels": 28 * 28 * 16}, {"min_pixels": 28 * 28 * 256}])
+def test_a_budget_set_as_an_attribute_acts_as_it_does_in_the_processor(budget):
+    processor, turns = qwen_processor(), messages([IMAGE], "Yes")
+    vars(processor.image_processor).update(budget)
+    ours = padded(ChatMLTaskEncoder(processor, seq_length=512), sample(turns, IMAGES[:1]))
+    assert torch.equal(ours["image_grid_thw"], by_processor(processor, turns, IMAGES[:1])["image_grid_thw"])
+
+
 def test_a_narrow_image_never_gets_a_side_of_zero():
     assert padded(encoder_of(), sample(messages("?", "!"), IMAGES[1:]))["image_grid_thw"].tolist() == [
         [1, 560 // 14, 28 // 14]

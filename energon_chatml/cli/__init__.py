@@ -48,6 +48,12 @@ class _Commands(click.Group):
             raise  # click ends quietly when its reader has gone
         except OSError as error:
             raise click.ClickException(printable(_explain(error))) from error
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader worker"):
+                raise
+            raise click.ClickException(
+                f"{str(error).strip()} If memory ran out, use fewer --workers."
+            ) from error
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)

@@ -1,6 +1,4 @@
-import dataclasses
 import json
-from typing import Any
 
 import click
 
@@ -40,6 +38,7 @@ def check(
         raise click.UsageError("A dry run needs both --processor and --seq-length.")
     from ..report import check as checking
     from ..report.dry_run import CountingEncoder, dry_run
+    from ..report.findings import Problem
     from ..report.terminal import dry_run_lines, finding_lines
 
     encoder = (
@@ -47,25 +46,26 @@ def check(
     )
     workers = workers or available_cores()
     findings = checking.check(dataset, splits=splits, limit=limit, workers=workers)
-    problems, lines = findings.problems, list(finding_lines(findings))
-    report: dict[str, Any] = {
-        "problems": list(map(dataclasses.asdict, problems)),
-        "samples": findings.samples_by_split,
-        "media": findings.media_as_json(),
-    }
-    if encoder is not None:
-        split = splits[0] if splits else "train"
-        if any(problem.split == split and problem.key is None for problem in problems):
-            lines.append(f"No dry run: training couldn't read the split {split} either.")
-        else:
-            encoder.limit = limit
-            encoder.undecodable = {(problem.dataset, problem.shard, problem.key) for problem in problems}
-            report["dry_run"] = dry_run(
-                dataset, encoder, split=split, workers=0 if limit else workers
-            ).as_json()
-            lines += dry_run_lines(report["dry_run"], split)
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, lines)))
-    if problems:
-        raise UserError(f"Found {len(problems):,} problem{'s' * (len(problems) > 1)}.")
-    if not as_json:
-        click.echo("No problems found.")
+    split = splits[0] if splits else "train"
+    run = None
+    # A problem with a whole shard or split would stop the loader.
+    if encoder and not any(problem.split == split and problem.key is None for problem in findings.problems):
+        encoder.limit = limit
+        encoder.undecodable = {(problem.dataset, problem.shard, problem.key) for problem in findings.problems}
+        run = dry_run(dataset, encoder, split=split, workers=0 if limit else workers)
+        if not run.packs:
+            message = f"with this processor and --seq-length, every sample is skipped: {run.skipped}."
+            findings.problems.append(Problem(dataset, split, None, None, "nothing_to_train", message))
+    if as_json:
+        click.echo(json.dumps({**findings.as_json(), "dry_run": run and run.as_json()}, indent=2))
+    else:
+        lines = list(finding_lines(findings))
+        if encoder:
+            lines += (
+                dry_run_lines(run.as_json(), split)
+                if run
+                else [f"No dry run: the split {split} can't be read."]
+            )
+        click.echo("\n".join(map(printable, lines if findings.problems else [*lines, "No problems found."])))
+    if count := len(findings.problems):
+        raise UserError(f"Found {count:,} problem{'s' * (count > 1)}.")

@@ -127,10 +127,29 @@ def _parse_pair(fields: dict[str, Any], payloads: Payloads) -> list[Turn]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise malformed(f'entry {number} of "history"', pair, "it must be a [prompt, answer] pair")
         turns += _exchange(pair[0], pair[1], f"history entry {number}")
-    # Alpaca calls the material that an instruction works on "input"; Dolly calls it "context".
-    names = dict.fromkeys((next(name for name in _PROMPTS if name in fields), "input", "context"))
-    texts = [as_text(fields[name], f'"{name}"') for name in names if name in fields]
-    return turns + _exchange("\n".join(filter(None, texts)), answer, "the row")
+    return turns + _exchange(_joined_prompt(fields), _only_answer(fields), "the row")
+
+
+def _joined_prompt(fields: dict[str, Any]) -> str:
+    """An instruction with its question, Alpaca's "input" or Dolly's "context"."""
+    if choices := first_of(fields, "choices", "options"):
+        raise malformed(
+            "the row's list of choices", choices, "we don't know how to word it. Put it in the prompt"
+        )
+    texts = {name: as_text(fields[name], f'"{name}"') for name in (*_PROMPTS, "context") if name in fields}
+    if texts.get("instruction") and texts["instruction"] in texts.get("prompt", ""):
+        del texts["prompt"]  # the instruction again, in some model's template
+    return "\n".join(dict.fromkeys(filter(None, texts.values())))
+
+
+def _only_answer(fields: dict[str, Any]) -> str:
+    texts = {name: text for name in _ANSWERS if (text := as_text(fields.get(name, ""), f'"{name}"'))}
+    if len(set(texts.values())) > 1:
+        raise DataError(
+            "malformed_row",
+            f"the row has different answers in {list(texts)}. Drop one: --column {list(texts)[-1]}=",
+        )
+    return next(iter(texts.values()), "")
 
 
 def _references(kind: Media, fields: dict[str, Any], payloads: list[Any]) -> list[Any]:

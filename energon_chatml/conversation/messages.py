@@ -31,7 +31,7 @@ def parse_message(message: Any, place: str, payloads: Payloads) -> Turn:
         raise malformed(f"the role of {place}", speaker, f"it must be one of {', '.join(_ROLES)}")
     turn = Turn(_ROLES[spelling], [])
 
-    content = first_of(fields, "content", "value", "text")
+    content = first_of(fields, "content", "value", "text", "refusal")
     if spelling in _CALL_ROLES:
         _add_calls(turn, content, place)
     elif turn.role == "tool" and not _is_text_or_parts(content):

@@ -1,9 +1,12 @@
 """Deciding where in the turns each image, video and audio clip belongs."""
 
+import re
 from collections.abc import Mapping
 
 from ..errors import DataError
 from .model import Media, Turn
+
+_ABOUT_MARKUP = re.compile(r"</(image|video|audio)>|\b(tag|element|html5?|svg)\b|标签", re.IGNORECASE)
 
 
 def place_media(turns: list[Turn], counts: Mapping[Media, int]) -> None:
@@ -63,12 +66,12 @@ def _replace_tags(turns: list[Turn], kind: Media, count: int) -> bool:
 
 
 def _refuse_orphan_tags(turn: Turn, counts: Mapping[Media, int], turns: list[Turn]) -> None:
-    """With no media of its kind, a tag at the edge of a line means a lost file; elsewhere it is HTML."""
+    """With no media of its kind, a tag at the edge of a line means a lost file, unless it is HTML."""
     for part in turn.parts:
-        if "<" not in part:
+        if "<" not in part or _ABOUT_MARKUP.search(part):
             continue
         for kind in Media:
-            if counts.get(kind) or kind.tag not in part or f"</{kind.value}>" in part:
+            if counts.get(kind) or kind.tag not in part:
                 continue
             if any(
                 line.startswith(kind.tag) or line.endswith(kind.tag) for line in part.strip().splitlines()

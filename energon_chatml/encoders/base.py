@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from megatron.energon import Sample, TaskEncoder, stateless
 from megatron.energon.errors import FatalSampleError, SkipSample  # 7.3 exports one that it doesn't catch
+from megatron.energon.flavors.webdataset.field_access import FieldAccessError
 
 from ..errors import DataError, UserError
 from ..flavors.parts import HeaderDecoder, place_of
@@ -64,6 +65,17 @@ class BaseEncoder(TaskEncoder):
         """Move a batch, and turn uint8 pixels into what the model takes, on that device."""
         return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
 
+    def order_settings(self) -> dict[str, Any]:
+        """The settings that decide which samples share a batch, and so must outlast a checkpoint."""
+        return {}
+
+    def handle_error(self, error: Exception, sample: Any, sources: Any) -> None:
+        """For Energon's `global_error_handler`. A part that its factory misses is a skip; all else stops."""
+        if not isinstance(error, FieldAccessError):
+            raise error
+        place = place_of(sample.data[0]["__shard__"], sample.data[0]["__key__"])
+        self._count_drop(DataError("missing_part", f"{place}: {error!s:.100}"), stage="measure")
+
     def filler(self, *, batch_size: int, packing: bool) -> Any:
         return self._bound(training=False, batch_size=batch_size, packing=packing).collate([])
 
@@ -105,7 +117,10 @@ class BaseEncoder(TaskEncoder):
 
     @stateless
     def batch(self, items: list[Any]) -> Any:
-        return None if self._measures_only else self.collate(items)
+        try:
+            return None if self._measures_only else self.collate(items)
+        except UserError as error:
+            raise FatalSampleError(str(error)) from None
 
     def build_train_datasets(self, **settings: Any) -> Any:
         return TaskEncoder.build_train_datasets(self._bound_for(settings, training=True), **settings)
@@ -138,7 +153,8 @@ class BaseEncoder(TaskEncoder):
         self._drops_in_a_row[stage] += 1
         if self._drops_in_a_row[stage] >= MAX_DROPS_IN_A_ROW:
             raise FatalSampleError(
-                f"{MAX_DROPS_IN_A_ROW:,} samples in a row were skipped: {self.counts}. The last was {error}"
+                f"{MAX_DROPS_IN_A_ROW:,} samples in a row of one worker's share were skipped: {self.counts}. "
+                f"The last was {error}"
             )
 
 

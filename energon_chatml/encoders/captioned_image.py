@@ -8,6 +8,7 @@ import torch
 from megatron.energon import CaptioningSample, Sample
 from PIL import Image
 
+from ..conversation.values import as_text
 from ..errors import DataError, UserError
 from ..flavors import CaptionedImageSample
 from ..media.images import MAX_PIXELS, Picture
@@ -69,12 +70,13 @@ class CaptionedImageTaskEncoder(BaseEncoder):
     def measure(self, sample: Sample) -> list[_Pair]:
         if not isinstance(sample, CaptionedImageSample | CaptioningSample):
             raise DataError("wrong_sample_type", f"a {type(sample).__name__} is not a captioned image.")
-        if sample.caption is not None and self.tokenizer is None:
+        caption = None if sample.caption is None else as_text(sample.caption, "the caption")
+        if caption is not None and self.tokenizer is None:
             raise UserError("the sample has a caption, but the encoder has no tokenizer. Give it one.")
         return [
             _Pair(
                 picture=as_picture(sample.image),
-                caption=sample.caption,
+                caption=caption,
                 id=getattr(sample, "id", sample.__key__),
             )
         ]

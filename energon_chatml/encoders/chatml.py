@@ -101,6 +101,13 @@ class ChatMLTaskEncoder(BaseEncoder):
         if self.capacity < 2:
             raise UserError(f"seq_length is {seq_length}, which leaves no room for a sample. Raise it.")
 
+    def order_settings(self) -> dict[str, Any]:
+        return {
+            "seq_length": self.capacity,
+            "pad_multiple": self.geometry.pad_multiple,
+            "label_shift": self.geometry.shift,
+        }
+
     def measure(self, sample: Sample) -> list[Sequence]:
         try:
             return self._make_sequences(*read_sample(sample), max_tokens=self.capacity + self.geometry.shift)
@@ -114,9 +121,9 @@ class ChatMLTaskEncoder(BaseEncoder):
             self._counts.add(
                 "truncated", f"{item.place}: {item.truncated_from:,} tokens were cut to {len(item.ids):,}."
             )
-        if item.lost_reasoning:
+        if item.is_partly_rendered:
             self._counts.add(
-                "reasoning_not_rendered", f"{item.place}: the chat template leaves reasoning out."
+                "partly_rendered", f"{item.place}: the template left out some reasoning or text."
             )
         if item.media_key is not None:
             item.media = self._measured.restore_sample(item.media_key).media
@@ -190,9 +197,9 @@ class ChatMLTaskEncoder(BaseEncoder):
     def _make_dummy(self) -> Sequence:
         if Media.IMAGE not in self._media_path.placeholders:
             raise UserError("dummy_image needs a processor that takes images.")
-        text = self.template.render([Turn("user", [Media.IMAGE]), Turn("assistant", [])], [])
-        sequence, _ = self._make_sequences.expand(
-            text, [Picture.open(np.zeros((56, 56, 3), np.uint8))], answers=1
+        turns = [Turn("user", [Media.IMAGE]), Turn("assistant", [])]
+        sequence, _ = self._make_sequences.untrained(
+            turns, [], [Picture.open(np.zeros((56, 56, 3), np.uint8))]
         )
         return self.decode(sequence)
 

@@ -12,7 +12,7 @@ from megatron.energon.savable_loader import BasicDataLoader, SavableDataLoader
 
 from ..encoders.base import BaseEncoder, require_positive
 from ..errors import UserError
-from .plan import AllSkippedError, Plan, open_factories
+from .plan import AllSkippedError, Plan, open_factories, used_indexes
 from .ranks import Ranks
 from .state import checkpoint, position_in
 from .workers import TidyWorkers, collector_settings
@@ -45,9 +45,13 @@ def build_data_loader(
         packing_buffer_size: How many samples, at most, a worker chooses its packs from.
         rank, world_size: By default those of Megatron's data-parallel group, else of torch.distributed.
     """
+    if not isinstance(encoder, BaseEncoder):
+        raise UserError(
+            f"{type(encoder).__name__} isn't one of our encoders. Use Energon's `get_train_dataset`."
+        )
     require_positive(batch_size=batch_size, packing_buffer_size=packing_buffer_size)
     ranks = Ranks.find(rank, world_size)
-    sizes = tuple(map(len, open_factories(path, split)))
+    sizes = tuple(len(used_indexes(factory)) for factory in open_factories(path, split))
     one_pass = split != "train" if one_pass is None else one_pass
     if not one_pass:
         # Energon can't repeat a dataset in a worker that has none of its samples.
@@ -69,7 +73,8 @@ def build_data_loader(
         batch_size=batch_size,
         num_workers=num_workers,
         seed=seed,
-        packing_buffer_size=packing_buffer_size if pack or getattr(encoder, "always_packs", False) else None,
+        one_pass=one_pass,
+        packing_buffer_size=packing_buffer_size if pack or encoder.always_packs else None,
         shuffle_buffer_size=shuffle_buffer_size,
         sizes=sizes,
     )

@@ -2,11 +2,11 @@
 
 import math
 import os
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from megatron.energon import WorkerConfig, get_train_dataset, get_val_dataset, load_dataset
-from megatron.energon.errors import reraise_exception
 from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDatasetError
 
 from ..errors import UserError
@@ -26,6 +26,7 @@ class Plan:
     batch_size: int
     num_workers: int
     seed: int
+    one_pass: bool
     packing_buffer_size: int | None
     shuffle_buffer_size: int
     #: The number of samples in each dataset of the blend.
@@ -52,7 +53,9 @@ class Plan:
             "batch_size": self.batch_size,
             "packing_buffer_size": self.packing_buffer_size,
             "dataset_sizes": list(self.sizes),
-            "seq_length": getattr(self.encoder, "capacity", None),
+            "shuffle_buffer_size": self.shuffle_buffer_size,
+            "one_pass": self.one_pass,
+            **self.encoder.order_settings(),
         }
 
     def _shared_settings(self) -> dict[str, Any]:
@@ -62,8 +65,7 @@ class Plan:
             num_workers=self.num_workers,
             data_parallel_group=self.ranks.group,
             seed_offset=self.seed,
-            # Our encoders count and skip bad samples. Any other error is a fault that must be seen.
-            global_error_handler=reraise_exception,
+            global_error_handler=self.encoder.handle_error,
         )
         return {
             "split_part": self.split,
@@ -79,27 +81,42 @@ class AllSkippedError(UserError):
 
 
 class EmptySplitError(UserError):
-    """The split has no samples, or isn't there."""
+    """The dataset has no samples in the split, or no such split."""
+
+
+class EmptyMemberError(UserError):
+    """A metadataset's split names a dataset that has no samples in it."""
 
 
 def open_factories(path: str | os.PathLike[str], split: str, **settings: Any) -> list[Any]:
     """The factory of a dataset, or of each dataset of a metadataset."""
-    alone = WorkerConfig(rank=0, world_size=1, num_workers=0)
+    path, alone = os.fspath(path), WorkerConfig(rank=0, world_size=1, num_workers=0)
     try:
-        loaded = load_dataset(os.fspath(path)).get_datasets(
+        loaded = load_dataset(path).get_datasets(
             training=False, split_part=split, worker_config=alone, **settings
         )
-    except (EmptyDatasetError, AssertionError, KeyError) as error:
-        if not isinstance(error, EmptyDatasetError) and repr(split) not in str(error):
-            raise UserError(f"{path} can't be opened: {error}") from error
-        raise EmptySplitError(
-            f"{path} has no samples in the split {split!r}. Name another, or convert with a larger --val."
-        ) from error
     except UserError:
         raise
-    except (OSError, ValueError, TypeError, ImportError) as error:
+    except Exception as error:  # Energon asserts, and passes on whatever its YAML parser raises
+        is_empty = isinstance(error, EmptyDatasetError)
+        if is_empty and path.endswith(".yaml"):
+            # Energon's message doesn't say which dataset it is about, but its last frame knows.
+            member = [frame.f_locals.get("path") for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+            raise EmptyMemberError(
+                f"{path} lists {member} under {split!r}, where it has no samples. Take it out of that split."
+            ) from error
+        if is_empty or (isinstance(error, AssertionError | KeyError) and repr(split) in str(error)):
+            raise EmptySplitError(
+                f"{path} has no samples in the split {split!r}. Name another, or convert with a larger --val."
+            ) from error
         raise UserError(
-            f"{path} can't be opened as a dataset ({error}). "
-            "Make one with `energon-chatml convert`, or index existing tars with `energon-chatml prepare`."
+            f"{path} can't be opened as a dataset ({str(error) or type(error).__name__}). Check its YAML, "
+            "make one with `energon-chatml convert`, or index existing tars with `energon-chatml prepare`."
         ) from error
     return [entry.dataset for entry in loaded.datasets]
+
+
+def used_indexes(factory: Any) -> range:
+    """The samples of a factory that its metadataset's `subset` leaves."""
+    subset = getattr(factory, "subset", None)
+    return range(len(factory)) if subset is None else range(*subset.compute_subset(len(factory)))

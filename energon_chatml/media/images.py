@@ -156,5 +156,7 @@ def _decode_with_pillow(data: bytes, alpha: bool) -> np.ndarray:
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    # 32-bit integers and floats don't say what white is.
+    whites = {"F": (1, 255), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = whites[0] if values.max() <= whites[0] else whites[-1]
     return Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ..errors import DataError
 from .images import Picture
-from .pickles import load_lists
+from .pickles import MAX_ITEMS, load_lists
 from .specs import ImageSpec, array_to_rgb
 from .video import sample_video
 
@@ -172,7 +172,9 @@ class NestedImagesHandler:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim >= 4 and value.size):
+    if isinstance(value, list) or (
+        isinstance(value, np.ndarray) and value.ndim >= 4 and len(value) <= MAX_ITEMS
+    ):
         return list(value)
     raise DataError("damaged_part", f"the pickle holds a {type(value).__name__} where a list belongs.")
 

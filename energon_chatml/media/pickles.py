@@ -15,6 +15,7 @@ from ..errors import DataError
 
 MAX_DEPTH = 4
 MAX_ITEMS = 100_000
+MAX_ARRAY_VALUES = 3 * 2**32
 
 _VALUES = {
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
@@ -121,7 +122,7 @@ class _Builder:
     """Copies the interpreted value, counting as it goes, since a pickle can refer to one list many times."""
 
     def __init__(self) -> None:
-        self._items = 0
+        self._items = self._array_values = 0
         self._leaves: dict[int, Any] = {}
 
     def build(self, value: Any, depth: int) -> Any:
@@ -134,9 +135,16 @@ class _Builder:
             if depth == MAX_DEPTH:
                 raise DataError("too_large", f"the pickle nests more than {MAX_DEPTH} lists. Flatten it.")
             return [self.build(item, depth + 1) for item in value]
-        if id(value) not in self._leaves:
-            self._leaves[id(value)] = self._leaf(value)
-        return self._leaves[id(value)]
+        # Many calls can name one long string, which must not be copied for each.
+        identity = id(value.arguments[0] if isinstance(value, _Call) and value.name == "encode" else value)
+        if identity not in self._leaves:
+            self._leaves[identity] = self._leaf(value)
+        self._array_values += getattr(self._leaves[identity], "size", 0)
+        if self._array_values > MAX_ARRAY_VALUES:
+            raise DataError(
+                "too_large", f"the pickle's arrays hold over {MAX_ARRAY_VALUES:,} values. Split it."
+            )
+        return self._leaves[identity]
 
     def _leaf(self, value: Any) -> Any:
         if isinstance(value, bytearray):

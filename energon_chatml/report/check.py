@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ..encoders.chat.inputs import MediaItem, Video, read_sample
 from ..errors import DataError
 from ..flavors.parts import place_of
-from ..loading.plan import EmptySplitError
+from ..loading.plan import EmptyMemberError, EmptySplitError
 from ..media.audio import Recording
 from ..media.images import Picture
 from ..media.nested import map_items
@@ -35,13 +35,13 @@ def check(
 ) -> Findings:
     """Check `splits`, by default all that there are. `limit` is for the first samples of each."""
     findings = Findings()
-    readers: dict[tuple[str, str], SplitReader] = {}
+    readers: dict[tuple[str, str, range], SplitReader] = {}
     for split in splits or SPLITS:
         try:
             for reader in open_split(path, split):
-                readers.setdefault((reader.path, split), reader)  # a blend may name a dataset twice
+                readers.setdefault((reader.path, split, reader.indexes), reader)  # a blend may repeat one
             findings.samples_by_split[split] = 0
-        except EmptySplitError as error:
+        except (EmptySplitError, EmptyMemberError) as error:
             if splits or _should_have_samples(Path(path), split, error):
                 findings.problems.append(
                     Problem(os.fspath(path), split, None, None, "empty_split", str(error))
@@ -70,11 +70,11 @@ def check(
     return findings
 
 
-def _should_have_samples(path: Path, split: str, error: EmptySplitError) -> bool:
-    if split == "train" or not isinstance(error.__cause__, EmptyDatasetError):  # not even listed
-        return split == "train"
-    if path.is_file():  # a metadataset lists only the splits that it means to have
+def _should_have_samples(path: Path, split: str, error: Exception) -> bool:
+    if split == "train" or isinstance(error, EmptyMemberError):
         return True
+    if not isinstance(error.__cause__, EmptyDatasetError):  # not even listed
+        return False
     # Energon's `prepare` always lists test, and `convert` writes no val shard for --val 0 or few rows.
     has_no_val = (path / ".nv-meta/energon_chatml.json").exists() and not any(path.glob("val-*.tar"))
     return split == "val" and not has_no_val
@@ -88,7 +88,8 @@ def _plan(readers: list[SplitReader], limit: int | None, findings: Findings) -> 
             readable.append((shard.name, indexes[:count]))
             if error:
                 findings.problems.append(_problem(reader, shard.name, None, error))
-        for name, indexes in readable or [(None, range(len(reader)))]:
+        for name, indexes in readable or [(None, reader.indexes)]:
+            indexes = range(max(indexes.start, reader.indexes.start), min(indexes.stop, reader.indexes.stop))
             if limit is not None:
                 indexes = indexes[:limit]
                 limit -= len(indexes)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ..errors import DataError, UserError
 from ..flavors import register_flavors
 from ..flavors.parts import HeaderDecoder
-from ..loading.plan import open_factories
+from ..loading.plan import open_factories, used_indexes
 
 
 class SplitReader:
@@ -21,9 +21,10 @@ class SplitReader:
     def __init__(self, factory: Any, split: str) -> None:
         self.factory, self.split = factory, split
         self.path = str(factory.paths[0])
+        self.indexes = used_indexes(factory)
 
     def __len__(self) -> int:
-        return len(self.factory)
+        return len(self.indexes)
 
     def shards(self) -> Iterator[tuple[Any, range]]:
         """Each shard, with the indexes of its samples. A joined dataset has no shards of its own."""
@@ -42,7 +43,7 @@ class SplitReader:
         """The index of the sample with this key, from Energon's database or else by reading on."""
         database = Path(self.path, ".nv-meta/index.sqlite")
         if not (database.exists() and hasattr(self.factory, "shards")):
-            found = (index for index in range(len(self)) if self._key_at(index) == key)
+            found = (index for index in self.indexes if self._key_at(index) == key)
             return next(found, None)
         with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
             rows = connection.execute(

@@ -15,10 +15,12 @@ from tqdm import tqdm
 
 from ..encoders.chat.sequences import Sequence
 from ..encoders.chatml import ChatMLTaskEncoder
+from ..errors import DataError, UserError
 from ..loading.loader import build_data_loader
 from ..loading.plan import AllSkippedError
 
-_KEPT_PACKS = 200
+_FIRST_PACKS = 6
+_KEPT = ("truncated", "partly_rendered")  # the counts of samples that are still trained on
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,12 @@ class CountingEncoder(ChatMLTaskEncoder):
         source = sample.__sources__[0]
         is_damaged = (str(source.dataset_path), source.shard_name, sample.__key__) in self.undecodable
         # Only the damaged keep their media, so they fail to decode after packing, just as in training.
-        sequences = super().measure(sample)
+        try:
+            sequences = super().measure(sample)
+        except UserError as error:  # one that would stop training is reported here like a skip
+            raise (
+                error if isinstance(error, DataError) else DataError("unusable_tokenizer", str(error))
+            ) from None
         return sequences if is_damaged else [replace(sequence, media=[]) for sequence in sequences]
 
     def collate(self, items: list[Any]) -> list[list[Segment]]:
@@ -99,6 +106,10 @@ class DryRun:
             counts[length // width] += count
         return [Bin(n * width, (n + 1) * width - 1, counts[n]) for n in range(min(counts), max(counts) + 1)]
 
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {reason: count for reason, count in self.counts.items() if reason not in _KEPT}
+
     def as_json(self) -> dict[str, Any]:
         return {
             "seq_length": self.seq_length,
@@ -108,7 +119,8 @@ class DryRun:
             "trained_tokens": self.trained_tokens,
             "packs": self.packs,
             "fill": self.fill,
-            "truncated_or_skipped": self.counts,
+            "changed": {reason: count for reason, count in self.counts.items() if reason in _KEPT},
+            "skipped": self.skipped,
             "histogram": [one._asdict() for one in self.histogram()],
         }
 
@@ -136,7 +148,7 @@ def dry_run(path: str | os.PathLike[str], encoder: CountingEncoder, *, split: st
         for packs in loader:
             bar.update(len(packs))
             result.packs += len(packs)
-            result.first_packs += packs[: _KEPT_PACKS - len(result.first_packs)]
+            result.first_packs += packs[: _FIRST_PACKS - len(result.first_packs)]
             for segment in itertools.chain(*packs):
                 result.tokens += segment.tokens
                 result.media_tokens += segment.media_tokens

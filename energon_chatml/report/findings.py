@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..encoders.chat.inputs import MediaItem, Video, encoded_bytes
@@ -64,6 +64,10 @@ class Findings:
             self.measures.setdefault((kind_of(item).value, quantity), Measure()).add(
                 Measure(1, value, value, value)
             )
+
+    def as_json(self) -> dict[str, Any]:
+        problems = list(map(asdict, self.problems))
+        return {"problems": problems, "samples": self.samples_by_split, "media": self.media_as_json()}
 
     def media_as_json(self) -> dict[str, dict[str, Any]]:
         media: dict[str, dict[str, Any]] = {}

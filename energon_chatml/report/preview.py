@@ -14,7 +14,7 @@ import jinja2
 from ..conversation import Media
 from ..encoders.chat.inputs import read_sample
 from ..errors import DataError, UserError
-from ..loading.plan import EmptySplitError
+from ..loading.plan import EmptyMemberError, EmptySplitError
 from .check import SPLITS
 from .datasets import SplitReader, open_split
 from .dry_run import CountingEncoder, dry_run
@@ -22,7 +22,6 @@ from .embedding import embed
 
 #: The histogram and the packs are made from this many samples, one packing buffer.
 MEASURED_SAMPLES = 2000
-_DRAWN_PACKS = 6
 
 
 def preview(
@@ -39,11 +38,10 @@ def preview(
     total = sum(map(len, readers))
     chosen = [_find(path, split, key) for key in keys] or _draw(readers, count, seed)
     cards = [card for reader, index in chosen if (card := _card(reader, index, encoder))]
-    run, packs = None, []
+    run = None
     if encoder is not None:
         encoder.limit = MEASURED_SAMPLES
         run = dry_run(path, encoder, split=split, workers=0)
-        packs = run.first_packs[:_DRAWN_PACKS]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -56,7 +54,6 @@ def preview(
         measured=min(total, MEASURED_SAMPLES),
         cards=cards,
         run=run,
-        packs=packs,
     )
 
 
@@ -65,7 +62,7 @@ def _draw(readers: list[SplitReader], count: int, seed: int) -> Iterator[tuple[S
     for index in sorted(random.Random(seed).sample(range(total), min(count, total))):
         for reader in readers:
             if 0 <= index < len(reader):
-                yield reader, index
+                yield reader, reader.indexes[index]
             index -= len(reader)
 
 
@@ -73,7 +70,7 @@ def _find(path: str | os.PathLike[str], first_split: str, key: str) -> tuple[Spl
     for split in dict.fromkeys((first_split, *SPLITS)):
         try:
             readers = open_split(path, split)
-        except EmptySplitError:
+        except (EmptySplitError, EmptyMemberError):
             continue
         for reader in readers:
             if (index := reader.find(key)) is not None:

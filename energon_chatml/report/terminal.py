@@ -46,8 +46,10 @@ def dry_run_lines(run: dict[str, Any], split: str) -> Iterator[str]:
         "Tokens",
         f"{run['text_tokens']:,} text, {run['media_tokens']:,} media; {run['trained_tokens']:,} trained",
     )
-    changes = ", ".join(f"{count:,} {reason}" for reason, count in run["truncated_or_skipped"].items())
-    yield _row("Changed", changes or "nothing truncated or skipped")
+    for name in ("changed", "skipped"):
+        yield _row(
+            name.title(), ", ".join(f"{count:,} {reason}" for reason, count in run[name].items()) or "none"
+        )
     yield _row(
         "Packs", f"{run['packs']:,} in an epoch, {run['fill']:.1%} full, from {run['sequences']:,} sequences"
     )

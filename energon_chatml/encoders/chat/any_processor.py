@@ -69,6 +69,12 @@ class AnyProcessorPath(MediaPath):
         return {name: torch.as_tensor(value) for name, value in output.items() if name in self._empty}
 
     def collate(self, decoded: list[Any]) -> dict[str, torch.Tensor]:
+        videos = [sample[name] for sample in decoded for name in sample if "video" in name]
+        if len(frame_counts := {video.shape[1] for video in videos if video.ndim == 5}) > 1:
+            raise UserError(
+                f"A batch has videos of {sorted(frame_counts)} frames, but this model would take padding for "
+                "frames. Convert with a --max-frames that every video reaches, or use batch_size=1 unpacked."
+            )
         return {
             name: _concatenate([sample[name] for sample in decoded if name in sample] or [empty])
             for name, empty in self._empty.items()

@@ -57,13 +57,15 @@ class EscapingTokenizer:
             )
         return value
 
+    def unescape(self, text: str) -> str:
+        return re.sub(f"{_BREAK}({_KEEP}?)", lambda mark: _BREAK if mark[1] else "", text)
+
     def encode(self, text: str) -> np.ndarray:
         """The ids of an escaped text, in which the broken tokens are plain characters again."""
         if _BREAK not in text:
             return self._tokenizer.encode(text)
         tokenizer, aliases, original_ids = self._with_aliases
-        text = self.control.sub(lambda token: aliases[token[0]], text)
-        text = re.sub(f"{_BREAK}({_KEEP}?)", lambda mark: _BREAK if mark[1] else "", text)
+        text = self.unescape(self.control.sub(lambda token: aliases[token[0]], text))
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         return np.array([original_ids.get(token, token) for token in ids], np.uint32)
 

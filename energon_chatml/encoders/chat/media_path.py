@@ -1,5 +1,6 @@
 """What the chat encoder needs to know about a model's media, and the answers for a model without any."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,6 @@ class Expansion(NamedTuple):
 class MediaPath:
     #: The token that the template renders for each kind of media that the model takes.
     placeholders: dict[Media, str]
-    placeholder_ids: tuple[int, ...] = ()
     #: Whether the model has three position axes (M-RoPE).
     has_mrope = False
     #: Whether it has such positions, but only the model itself can compute them.
@@ -54,19 +54,25 @@ class MediaPath:
     def finish(self, tensors: dict[str, Any]) -> None:
         """Replace uint8 pixels by the processor's floats, on whichever device they are."""
 
-    def check(self, text: str, media: list[MediaItem]) -> None:
-        kinds = [kind_of(item) for item in media]
-        for kind in set(kinds):
+    def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
+        """Which ids `Expansion.repeats` are for."""
+        raise NotImplementedError
+
+    def check_kinds(self, media: list[MediaItem]) -> None:
+        for kind in map(kind_of, media):
             if kind not in self.placeholders:
                 raise DataError(
                     "unsupported_media",
                     f"the sample has {kind.value} input, which this processor or its template lacks. "
-                    "Pass the processor of a model that does, and not only its tokenizer.",
+                    "Pass the processor of a model that takes it, and not only its tokenizer.",
                 )
-            if (rendered := text.count(self.placeholders[kind])) != kinds.count(kind):
+
+    def check_placeholders(self, text: str, media: list[MediaItem]) -> None:
+        for kind, count in Counter(map(kind_of, media)).items():
+            if (rendered := text.count(self.placeholders[kind])) != count:
                 raise DataError(
                     "template_refused",
-                    f"the template renders {rendered} of the sample's {kinds.count(kind)} {kind.value}s. "
+                    f"the template renders {rendered} of the sample's {count} {kind.value}s. "
                     "Move them to a user turn.",
                 )
 

@@ -23,6 +23,7 @@ ASK = Turn("user", [QUESTION])
 REPLY = Turn("assistant", [ANSWER])
 _THINK = Turn("assistant", [ANSWER], reasoning=THOUGHT)
 _CALL = Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT}, CALL_ID)])
+_TWO_CALLS = Turn("assistant", [], tool_calls=_CALL.tool_calls * 2)
 _RESULT = Turn("tool", [RESULT], tool_call_id=CALL_ID, name="look_up")
 
 _USED_ON_PURPOSE = re.compile("think|tool.call", re.IGNORECASE)
@@ -40,8 +41,21 @@ class TemplateTraits:
     call_end: tuple[str, ...]
     #: The added tokens that make up the conversation's frame.
     structure: frozenset[str]
-    #: What the template renders at all: of "system", "reasoning", "tools", "tool_calls" and "tool".
+    #: Which of `features_of` the template renders, and doesn't leave out.
     renders: frozenset[str]
+
+
+def features_of(turns: list[Turn], tools: list[Any]) -> set[str]:
+    """What a chat has that some templates leave out without a word."""
+    features = {"tools"} if tools else set()
+    for index, turn in enumerate(turns):
+        if turn.role == "system":
+            features.add("a later system turn" if index else "a system turn")
+        elif turn.role == "tool":
+            features.add("a tool result")
+        elif turn.tool_calls:
+            features.add("several calls in a turn" if len(turn.tool_calls) > 1 else "a tool call")
+    return features
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -109,14 +123,15 @@ class _Prober:
         calling = _try(render, [ASK, _CALL], TOOLS)
         after_result = _try(render, [ASK, _CALL, _RESULT, REPLY], TOOLS)
         shown = {
-            "system": SYSTEM in with_system,
-            "reasoning": THOUGHT in thinking,
+            "a system turn": SYSTEM in with_system,
+            "a later system turn": SYSTEM in _try(render, [ASK, REPLY, Turn("system", [SYSTEM]), ASK, REPLY]),
             "tools": PURPOSE in _try(render, [ASK, REPLY], TOOLS),
-            "tool_calls": ARGUMENT in calling,
-            "tool": RESULT in after_result,
+            "a tool call": ARGUMENT in calling,
+            "several calls in a turn": _try(render, [ASK, _TWO_CALLS], TOOLS).count(ARGUMENT) == 2,
+            "a tool result": RESULT in after_result,
         }
 
-        answered = [single, double, thinking, calling if shown["tool_calls"] else ""]
+        answered = [single, double, thinking, calling if shown["a tool call"] else ""]
         opener, prefill = self._opener([_after(QUESTION, text) for text in answered if text])
         openers = {opener}
         end_tokens = self._end_tokens(_after(ANSWER, single), _after(ANSWER, double).partition(QUESTION)[0])
@@ -124,7 +139,9 @@ class _Prober:
         call_end = self._other_end(_after(ARGUMENT, calling), end_tokens)
         after_thought, is_own_message, _ = _after(THOUGHT, thinking).partition(ANSWER)[0].partition(opener)
         end_tokens |= call_end | self._other_end(after_thought if is_own_message else "", end_tokens)
-        if shown["tool"] and opener not in (lead_in := _after(RESULT, after_result).partition(ANSWER)[0]):
+        if shown["a tool result"] and opener not in (
+            lead_in := _after(RESULT, after_result).partition(ANSWER)[0]
+        ):
             prompted = _after(RESULT, _try(render, [ASK, _CALL, _RESULT], TOOLS, prompt=True))
             openers.update(self._added.findall(self._common_prefix([lead_in, prompted]))[-1:])
 
@@ -133,13 +150,13 @@ class _Prober:
         structure = {token for token in frame if not _USED_ON_PURPOSE.search(token)} | end_tokens
         renders = frozenset(name for name, is_shown in shown.items() if is_shown)
         return TemplateTraits(
-            render,
-            frozenset(openers),
-            prefill,
-            frozenset(end_tokens),
-            tuple(call_end),
-            frozenset(structure),
-            renders,
+            render=render,
+            openers=frozenset(openers),
+            prefill=prefill,
+            end_tokens=frozenset(end_tokens),
+            call_end=tuple(call_end),
+            structure=frozenset(structure),
+            renders=renders,
         )
 
     def _opener(self, answered_tails: list[str]) -> tuple[str, str]:

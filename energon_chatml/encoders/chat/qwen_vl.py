@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...conversation import Media
-from ...errors import DataError
+from ...errors import DataError, UserError
 from ...media.images import Picture
 from ...media.nested import map_items
 from ..pixels import PixelSettings
@@ -34,9 +34,7 @@ class QwenVLPath(MediaPath):
 
     def __init__(self, processor: Any, *, as_uint8: bool, tokens_per_second: float) -> None:
         self.placeholders = {Media.IMAGE: processor.image_token, Media.VIDEO: processor.video_token}
-        self.placeholder_ids = tuple(
-            processor.tokenizer.convert_tokens_to_ids(list(self.placeholders.values()))
-        )
+        self._image_id, self._video_id = processor.image_token_id, processor.video_token_id
         self._generation = _GENERATIONS[type(processor).__name__]
         self._as_uint8 = as_uint8
         self._tokens_per_second = tokens_per_second
@@ -50,8 +48,8 @@ class QwenVLPath(MediaPath):
             images.merge_size,
             images.temporal_patch_size,
         )
-        self._pixel_range = images.size["shortest_edge"], images.size["longest_edge"]
         self._smart_resize = importlib.import_module(type(images).__module__).smart_resize
+        self._pixel_range = self._find_pixel_range(images)
         self._wrapped_video = f"<|vision_start|>{processor.video_token}<|vision_end|>"
 
     def grid(self, item: Any) -> Grid:
@@ -64,8 +62,7 @@ class QwenVLPath(MediaPath):
             )
         if isinstance(item, Video):
             return self._video_grid(max(len(item.frames), self._temporal), height, width)
-        height, width = self._smart_resize(height, width, self._patch * self._merge, *self._pixel_range)
-        return 1, height // self._patch, width // self._patch
+        return self._image_grid(height, width, self._pixel_range)
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         repeats = [t * h * w for item in media for t, h, w in self._token_grids(item)]
@@ -88,10 +85,13 @@ class QwenVLPath(MediaPath):
 
         return map_items(resized, media, "media item")
 
+    def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
+        return (ids == self._image_id) | (ids == self._video_id)
+
     def positions(self, ids: np.ndarray, media: list[MediaItem]) -> np.ndarray:
         """Text counts up on all three axes. Media count time, row and column from where the text got to."""
         positions = np.empty((3, len(ids)), np.int64)
-        media_indexes = np.flatnonzero((ids == self.placeholder_ids[0]) | (ids == self.placeholder_ids[1]))
+        media_indexes = np.flatnonzero(self.is_placeholder(ids))
         index = position = media_tokens = 0
         for item in media:
             for grid in self._token_grids(item):
@@ -127,7 +127,7 @@ class QwenVLPath(MediaPath):
         return tensors
 
     def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        return {"mm_token_type_ids": (ids == self.placeholder_ids[0]) + 2 * (ids == self.placeholder_ids[1])}
+        return {"mm_token_type_ids": (ids == self._image_id) + 2 * (ids == self._video_id)}
 
     def finish(self, tensors: dict[str, Any]) -> None:
         for name, settings in (
@@ -189,13 +189,39 @@ class QwenVLPath(MediaPath):
         steps = (times[first : first + self._temporal] for first in range(0, len(times), self._temporal))
         return "".join(f"<{(step[0] + step[-1]) / 2:.1f} seconds>{self._wrapped_video}" for step in steps)
 
+    def _image_grid(self, height: int, width: int, pixel_range: tuple[int, int]) -> Grid:
+        height, width = self._smart_resize(height, width, self._patch * self._merge, *pixel_range)
+        return 1, height // self._patch, width // self._patch
+
+    def _find_pixel_range(self, processor: Any) -> tuple[int, int]:
+        """Releases differ on whether a `max_pixels` attribute wins over `size`, so the processor decides."""
+        by_size = processor.size["shortest_edge"], processor.size["longest_edge"]
+        least, most = (getattr(processor, name, None) for name in ("min_pixels", "max_pixels"))
+        sizes = (30, 45), (7000, 9000)
+        grids = [_first_grid(processor(images=_shape_only(*size))["image_grid_thw"]) for size in sizes]
+        for pixel_range in ((least or by_size[0], most or by_size[1]), by_size):
+            if grids == [self._image_grid(*size, pixel_range) for size in sizes]:
+                return pixel_range
+        raise UserError(
+            f"{type(processor).__name__} sizes images in a way that we don't know. Use its defaults."
+        )
+
     def _video_grid(self, frames: int, height: int, width: int) -> Grid:
         """The pixel budget of videos varies between releases, so the processor is asked, without pixels."""
         if (key := (frames, height, width)) not in self._video_grids:
-            shape_only = torch.empty(frames, 3, height, width, dtype=torch.uint8, device="meta")
             output = self._video_processor(
-                videos=[shape_only], do_sample_frames=False, input_data_format="channels_first"
+                videos=[_shape_only(height, width, frames)],
+                do_sample_frames=False,
+                input_data_format="channels_first",
             )
-            steps, rows, columns = map(int, output["video_grid_thw"][0])
-            self._video_grids[key] = steps, rows, columns
+            self._video_grids[key] = _first_grid(output["video_grid_thw"])
         return self._video_grids[key]
+
+
+def _shape_only(height: int, width: int, *frames: int) -> torch.Tensor:
+    return torch.empty(*frames, 3, height, width, dtype=torch.uint8, device="meta")
+
+
+def _first_grid(grids: Any) -> Grid:
+    steps, rows, columns = map(int, grids[0])
+    return steps, rows, columns

@@ -11,7 +11,7 @@ from ...errors import DataError, UserError
 from ..base import Item
 from .inputs import MediaItem
 from .media_path import Expansion, MediaPath
-from .template import ChatTemplate
+from .template import Answer, ChatTemplate
 
 
 @dataclass(kw_only=True, slots=True)
@@ -27,7 +27,8 @@ class Sequence(Item):
     decoded: Any = None
     #: The number of tokens before truncation, if the chat was truncated.
     truncated_from: int | None = None
-    lost_reasoning: bool = False
+    #: Whether the template left out reasoning or text of a trained turn.
+    is_partly_rendered: bool = False
     #: The restore key under which `media` can be read again, while they are set aside.
     media_key: tuple[Any, ...] | None = None
 
@@ -64,46 +65,40 @@ class SequenceMaker:
             sequence = self._shorten(turns, conversation.tools, sequence, answer_ends, max_tokens)
         return [sequence]
 
-    def expand(
-        self, text: str, media: list[MediaItem], answers: int
-    ) -> tuple[Sequence, list[tuple[int, int]]]:
-        """A rendered text as an untrained sequence with its media's tokens, and the ranges of its answers."""
-        expansion = Expansion(text)
+    def untrained(
+        self, turns: list[Turn], tools: list[Any], media: list[MediaItem]
+    ) -> tuple[Sequence, list[Answer]]:
+        """A chat with its media's tokens but no mask yet, and its assistant turns."""
+        self._media_path.check_kinds(media)
+        expansion = Expansion(self._template.render(turns, tools))
         if media:
-            self._media_path.check(text, media)
-            expansion = self._media_path.expand(text, media)
-        ids, spans = self._template.encode(expansion.text, answers)
+            self._media_path.check_placeholders(expansion.text, media)
+            expansion = self._media_path.expand(expansion.text, media)
+        ids, answers = self._template.encode(expansion.text, sum(turn.role == "assistant" for turn in turns))
         if expansion.repeats:
             repeats = np.ones(len(ids), np.int64)
-            repeats[np.logical_or.reduce([ids == token for token in self._media_path.placeholder_ids])] = (
-                expansion.repeats
-            )
-            ends = repeats.cumsum()
-            ids, spans = (
-                ids.repeat(repeats),
-                [(int(ends[start] - repeats[start]), int(ends[end - 1])) for start, end in spans],
-            )
-        return Sequence(
-            ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=expansion.context
-        ), spans
+            repeats[self._media_path.is_placeholder(ids)] = expansion.repeats
+            starts = [0, *repeats.cumsum().tolist()]
+            ids = ids.repeat(repeats)
+            answers = [Answer(starts[start], starts[end], text) for start, end, text in answers]
+        trained = np.zeros(len(ids), bool)
+        return Sequence(ids=ids, trained=trained, media=media, media_context=expansion.context), answers
 
     def _chat(
         self, turns: list[Turn], tools: list[Any], media: list[MediaItem]
     ) -> tuple[Sequence, dict[int, int]]:
         """Also returns where each trained turn ends in the ids, by the turn's index."""
-        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-        sequence, spans = self.expand(self._template.render(turns, tools), media, len(answers))
+        sequence, answers = self.untrained(turns, tools, media)
+        indexes = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         answer_ends = {}
-        for index, (start, end) in zip(answers, spans, strict=True):
-            turn = turns[index]
+        for index, answer in zip(indexes, answers, strict=True):
+            turn, span = turns[index], slice(answer.start, answer.end)
             if turn.is_trained:
-                answer_ends[index] = end
-                sequence.trained[start:end] = (
-                    ~np.isin(sequence.ids[start:end], self._media_ids) if media and turn.media else True
+                answer_ends[index] = answer.end
+                sequence.trained[span] = (
+                    ~np.isin(sequence.ids[span], self._media_ids) if media and turn.media else True
                 )
-                sequence.lost_reasoning |= (
-                    bool(turn.reasoning) and "reasoning" not in self._template.traits.renders
-                )
+                sequence.is_partly_rendered |= not self._template.shows(turn, answer)
         return sequence, answer_ends
 
     def _shorten(

@@ -7,11 +7,11 @@ spell them (see `escaping`), and linear in the conversation's length.
 
 import re
 from bisect import bisect_left
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...conversation import Turn
+from ...conversation import Media, Turn
 from ...errors import DataError, UserError
 from . import probing
 from .escaping import EscapingTokenizer
@@ -19,6 +19,15 @@ from .probing import any_of
 from .rendering import Renderer
 
 Span = tuple[int, int]
+
+
+class Answer(NamedTuple):
+    """An assistant turn as rendered: its range in the ids, and its escaped text."""
+
+    start: int
+    end: int
+    text: str
+
 
 _MEDIA_TOKEN = re.compile(r"[<\[]\D*(image|img|video|vision|audio)\D*", re.IGNORECASE)
 _LONGEST_CACHED_LEAD = 64
@@ -53,18 +62,16 @@ class ChatTemplate:
 
     def render(self, turns: list[Turn], tools: list[Any]) -> str:
         """The escaped text. What the template would leave out without a word is an error."""
-        used = {turn.role for turn in turns} - {"user", "assistant"}
-        used.update(["tools"] * bool(tools) + ["tool_calls" for turn in turns if turn.tool_calls])
-        if lost := used - self.traits.renders:
+        if lost := probing.features_of(turns, tools) - self.traits.renders:
             raise DataError(
                 "template_refused",
-                f"the chat has {' and '.join(sorted(lost))} entries, which this template doesn't render. "
+                f"the chat has {' and '.join(sorted(lost))}, which this template doesn't render. "
                 "Use a template that does.",
             )
         return self.traits.render(self.tokenizer.escape(turns), self.tokenizer.escape(tools))
 
-    def encode(self, text: str, answers: int) -> tuple[np.ndarray, list[Span]]:
-        """The ids of a rendered text, and the range of each of its `answers` assistant turns."""
+    def encode(self, text: str, answers: int) -> tuple[np.ndarray, list[Answer]]:
+        """The ids of a rendered text, and its `answers` assistant turns."""
         spans = self._find_answers(text, answers)
         ids = self.tokenizer.encode(text)
         # The n-th control token of the text is the n-th among the ids, so no offsets are needed.
@@ -72,13 +79,23 @@ class ChatTemplate:
         indexes = np.flatnonzero(self._is_control[ids]).tolist()
         if len(starts) != len(indexes):
             raise DataError("template_refused", "the tokenizer splits one of the template's special tokens.")
-        token_spans = []
+        found = []
         for start, end in spans:
             before = bisect_left(starts, start) - 1
             lead_start, first = (starts[before], indexes[before]) if before >= 0 else (0, 0)
             first += self._tokens_within(text[lead_start:start], ids[first:])
-            token_spans.append((first, indexes[bisect_left(starts, end) - 1] + 1))
-        return ids, token_spans
+            found.append(Answer(first, indexes[bisect_left(starts, end) - 1] + 1, text[start:end]))
+        return ids, found
+
+    def shows(self, turn: Turn, answer: Answer) -> bool:
+        """Whether the turn's reasoning and text both begin in its rendering. Templates drop either."""
+        for text in (turn.reasoning, *turn.parts[:1]):
+            if text and not isinstance(text, Media):
+                beginning = text[:200].strip().removeprefix("<think>").lstrip().partition("</think>")[0]
+                beginning = beginning.partition("\n")[0][:40].rstrip()
+                if beginning not in answer.text and beginning not in self.tokenizer.unescape(answer.text):
+                    return False
+        return True
 
     def _tokens_within(self, lead: str, ids: np.ndarray) -> int:
         """How many of the first `ids` lie wholly in `lead`. The model writes one that reaches out."""
@@ -128,10 +145,10 @@ class ChatTemplate:
 
     def _check_on_a_probe(self) -> None:
         try:
-            ids, spans = self.encode(self.render([probing.ASK, probing.REPLY] * 2, []), answers=2)
+            ids, answers = self.encode(self.render([probing.ASK, probing.REPLY] * 2, []), answers=2)
         except DataError as error:
             raise probing.unusable(str(error)) from error
-        for start, end in spans:
+        for start, end, _ in answers:
             trained = self._decode(ids[start:end].tolist())
             if trained.count(probing.ANSWER) != 1 or probing.QUESTION in trained:
                 raise probing.unusable(f"it would train on {trained!r} for the answer {probing.ANSWER!r}")
