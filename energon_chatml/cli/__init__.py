@@ -52,7 +52,7 @@ class _Commands(click.Group):
             if not str(error).startswith("DataLoader worker"):
                 raise
             raise click.ClickException(
-                f"{str(error).strip()} If memory ran out, use fewer --workers."
+                f"{str(error).strip(' .')}. If memory ran out, use fewer --workers."
             ) from error
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)

@@ -19,7 +19,7 @@ _OPEN_SHARDS = 32
 
 
 class ShardReader:
-    """Reads a sample's plain members from a local tar with a few `pread`s, in a tenth of tarfile's time.
+    """Reads a sample's plain members from a local tar with a few `pread`s, much sooner than tarfile.
 
     All else is left to Energon's reader: remote files, long names, and anything that looks wrong.
     """
