@@ -5,6 +5,7 @@ Run as a script, it prints its address and lives until its standard input closes
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,9 @@ ENVIRONMENT = {
     # Despite its name, this holds on Linux too: bind to 127.0.0.1, and don't look for a route to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # A new instance asks for a token by default, but not every release's client sends one unasked.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import DType, IndexedDataset, IndexedDatasetBuilder
+from megatron.core.msc_utils import MultiStorageClientFeature
+from megatron.energon.epathlib import EPath
 from stock_builder import draw_gpt_samples, stock_builder_class
 
 from energon_chatml.errors import UserError
@@ -162,8 +164,9 @@ def test_a_failed_finalize_leaves_no_index(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["d.bin"]
 
 
-def test_a_multi_storage_address(tmp_path):
-    prefix = f"msc://__filesystem__{tmp_path}/d"
+def test_a_multi_storage_address(tmp_path, monkeypatch):
+    monkeypatch.setattr(MultiStorageClientFeature, "_enabled", True)  # off by default in later releases
+    prefix = f"msc://{EPath(tmp_path).profile}{tmp_path}/d"
     builder = IndexedDatasetBuilder(f"{prefix}.bin")
     builder.add_document([4, 5], [2])
     builder.finalize(f"{prefix}.idx")

@@ -62,13 +62,18 @@ def dataset(tmp_path_factory):
 
 def database(dataset):
     with contextlib.closing(sqlite3.connect(dataset / ".nv-meta" / "index.sqlite")) as index:
-        schema = {
-            " ".join(sql.split()).replace("( ", "(").replace(" )", ")")
-            for (sql,) in index.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")
-        }
-        return schema, [
-            sorted(index.execute(f"SELECT * FROM {table}")) for table in ("samples", "sample_parts")
-        ]
+
+        def described(table):
+            """Not the SQL text: Energon 7.3 says twice that keys are unique, and 7.4 once."""
+            columns = [row[1:3] for row in index.execute(f"PRAGMA table_info({table})")]
+            indexes = {
+                (is_unique, *(row[2] for row in index.execute(f"PRAGMA index_info({name})")))
+                for _, name, is_unique, *_ in index.execute(f"PRAGMA index_list({table})").fetchall()
+            }
+            return columns, indexes, sorted(index.execute(f"SELECT * FROM {table}"))
+
+        tables = index.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        return {table: described(table) for (table,) in tables}
 
 
 def test_the_index_is_what_energon_makes_of_the_same_tars(dataset, tmp_path):
