@@ -8,7 +8,7 @@ from megatron.energon import Sample
 
 from ..conversation.values import from_json
 from ..media.nested import Frames
-from .factory import MediaWebdataset, Parts, as_text, missing_part, parts_with
+from .factory import MediaWebdataset, Parts, decode_utf8, missing_part, parts_with
 from .parts import AUDIO_PARTS, IMAGE_PARTS, VIDEO_PARTS
 
 
@@ -69,7 +69,7 @@ def _as_json(conversation: Any, extras: Parts) -> str:
     if conversation is None:
         raise missing_part("conversation")
     if isinstance(conversation, bytes | str):
-        conversation = as_text(conversation)
+        conversation = decode_utf8(conversation)
         if not extras:
             return conversation
         conversation = from_json(conversation, "the conversation")

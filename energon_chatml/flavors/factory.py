@@ -140,7 +140,7 @@ def only_item(parts: Parts, extensions: Collection[str], noun: str) -> Any:
     return items[0]
 
 
-def as_text(data: bytes | str) -> str:
+def decode_utf8(data: bytes | str) -> str:
     try:
         return data if isinstance(data, str) else data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -152,12 +152,12 @@ def caption_and_id(parts: Parts) -> tuple[str | None, Any]:
     metadata: Any = {}
     for name in parts_with(parts, ("json",))[:1]:
         try:
-            metadata = msgspec.json.decode(as_text(parts[name]), type=dict)
+            metadata = msgspec.json.decode(decode_utf8(parts[name]), type=dict)
         except (msgspec.DecodeError, RecursionError) as error:
             raise DataError(
                 "damaged_part", f"part {name} is not a JSON object ({error}). Rewrite it."
             ) from None
-    texts = [as_text(parts[name]).strip() for name in parts_with(parts, ("txt",))]
+    texts = [decode_utf8(parts[name]).strip() for name in parts_with(parts, ("txt",))]
     caption = next(
         (text for text in (*texts, metadata.get("caption"), metadata.get("text")) if text is not None), None
     )

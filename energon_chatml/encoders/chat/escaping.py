@@ -25,7 +25,6 @@ _BREAK, _KEEP = "\ufdd0", "\ufdd1"  # _BREAK + _KEEP stands for a _BREAK that th
 class EscapingTokenizer:
     def __init__(self, tokenizer: Any, control_tokens: Collection[str], also_break: Collection[str]) -> None:
         self._tokenizer = TextTokenizer(tokenizer)
-        self.engine = self._tokenizer.engine
         self.control = any_of(control_tokens)
         self._control_tokens = sorted(control_tokens)
         self._needs_escape = any_of({*control_tokens, *also_break, _BREAK})
