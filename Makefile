@@ -20,7 +20,7 @@ lint: $(VENV)/.tests
 	$(BIN)/mypy
 
 bench: $(VENV)/.tests
-	$(BIN)/python tools/bench.py
+	$(BIN)/python tools/benchmarks/bench.py
 
 versions: oldest newest bare
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_convert_dataset import load
+from converted import load
 
 FORMAT1 = Path(__file__).parent / "format1"
 

@@ -1,29 +1,17 @@
 """TextTokenizer against the Hugging Face tokenizer that it stands in for."""
 
 import copy
-import functools
 import pickle
-import random
 
 import pytest
-from qwen import qwen_tokenizer
+from texts import awkward_texts, load
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, ByT5Tokenizer
+from transformers import ByT5Tokenizer
 
 from energon_chatml import tokenization
 from energon_chatml.errors import UserError
 from energon_chatml.tokenization import TextTokenizer
 
-HUB_NAMES = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-WORDS = """the The HTTPServer 's 'S 'LL 'ſ 't don’t 1 23 4567 ½ ٣٤ Ⅷ x² . ... != // <| |> _ -- ' " \\
-    你好 世界 。 こんにちは 한글 ภาษาไทย हिन्दी مرحبا İ ß ǅ ʕa ﬁ Å é 𝐀 𠀀 😀 👩‍👩‍👧 🇯🇵 ❤️"""
-PIECES = [
-    *WORDS.split(),
-    *[" ", " ", "  ", "\n", "\n\n", "\r\n", "\t", " \n ", " " * 70, "a" * 70, "\x0b", "\x0c", "\x85", "\xa0"],
-    *"\x00\x04\x1c\x1d\x7f\u2028\u3000\u200b\ufeff\ufffd\u180e\u0301\u0323\u0338\u1112\u1161\u11ab\u212a",
-    *"\u088f\u1ac1\u07fd\U00010940\U00011935\U00011930\U000323b0\U00040000\U0010ffff",
-    *["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|im_end", "<tool_call>", "<extra>", "<extra>s"],
-]
 # The pieces of the splitting patterns that models use.
 ENDINGS, LEAD, SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -43,16 +31,6 @@ PATTERNS = {
         rf"'(?i:[sdmt]|ll|ve|re)|{LEAD}+\p{{L}}++|{DIGITS}+|{OTHERS}+[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s+"
     ],
 }
-
-
-@functools.cache
-def load(name):
-    return qwen_tokenizer() if name == "qwen" else AutoTokenizer.from_pretrained(HUB_NAMES[name])
-
-
-def awkward_texts(count, seed=0):
-    rng = random.Random(seed)
-    return ["".join(rng.choices(PIECES, k=rng.choice([0, 1, 2, 3, 5, 9, 40]))) for _ in range(count)]
 
 
 def assert_same_ids(ours, reference, texts):

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["energon_chatml"]):
     from energon_chatml.errors import DataError
     from energon_chatml.media.images import Picture
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 from shards import jpeg, messages, picture, saved
 
 

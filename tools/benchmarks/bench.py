@@ -1,4 +1,4 @@
-"""Every benchmark, each in a process of its own: python tools/bench.py [NAME...]"""
+"""Every benchmark, each in a process of its own: python tools/benchmarks/bench.py [NAME...]"""
 
 import subprocess
 import sys

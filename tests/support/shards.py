@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-YAMLS = Path(__file__).resolve().parent.parent / "dataset_yamls"
+YAMLS = Path(__file__).resolve().parents[2] / "dataset_yamls"
 
 
 def write_tar(path, samples, first_key=0):

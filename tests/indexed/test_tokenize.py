@@ -10,7 +10,7 @@ import pytest
 from megatron.core.datasets.indexed_dataset import DType, IndexedDataset
 from source_files import rejects_in, run_command, write_jsonl
 from stock_builder import draw_gpt_samples, stock_builder_class
-from test_tokenization import HUB_NAMES, awkward_texts, load
+from texts import HUB_NAMES, awkward_texts, load
 from tokenizers import normalizers, processors
 
 from energon_chatml.errors import UserError

@@ -1,4 +1,4 @@
-"""`convert` against the scripts that it replaces: python tools/bench_convert.py [NAME...]
+"""`convert` against the scripts that it replaces: python tools/benchmarks/bench_convert.py [NAME...]
 
 It needs 15 GB of scratch space.
 """

@@ -1,4 +1,4 @@
-"""Nested JPEGs to images, on one core: python tools/bench_decode.py"""
+"""Nested JPEGs to images, on one core: python tools/benchmarks/bench_decode.py"""
 
 import pickle
 

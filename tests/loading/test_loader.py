@@ -281,6 +281,6 @@ def test_a_wrong_path_or_split_says_what_to_do(chats, tmp_path):
 def test_a_stored_checkpoint_in_format_1_resumes(tmp_path):
     write_dataset(tmp_path, [chat("Hi", "word " * (number % 23)) for number in range(200)], shard_size=60)
     loader = build_data_loader(tmp_path, shared_encoder(), batch_size=1, pack=True, packing_buffer_size=20)
-    stored = torch.load(Path(__file__).parent / "format1/loader.pt", weights_only=True)
+    stored = torch.load(Path(__file__).parents[1] / "format1/loader.pt", weights_only=True)
     loader.restore_state_rank(stored["state"])
     assert [batch.sample_keys for batch in itertools.islice(loader, 12)] == stored["next_keys"]

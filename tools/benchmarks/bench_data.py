@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarking import encoded_photograph, report
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 from shards import chat
 
 logging.getLogger("energon_chatml").setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""Train a small denoiser under Lightning on audio with text: python tools/train_audio.py DATASET"""
+"""Train a small denoiser under Lightning on audio with text: python tools/examples/train_audio.py DATASET"""
 
 import sys
 from typing import Any

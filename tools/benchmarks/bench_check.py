@@ -1,4 +1,4 @@
-"""`energon-chatml check` beside `energon lint`, as whole processes: python tools/bench_check.py"""
+"""`energon-chatml check` beside `energon lint`, as whole processes: python tools/benchmarks/bench_check.py"""
 
 import sys
 import tempfile

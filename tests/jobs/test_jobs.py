@@ -16,7 +16,7 @@ import psutil
 import pytest
 from local_ray import ENVIRONMENT, local_ray
 from source_files import COMMAND, chat, files_under, image_bytes, run_command, write_jsonl
-from test_tokenization import awkward_texts, load
+from texts import awkward_texts, load
 
 from energon_chatml.convert import convert
 from energon_chatml.errors import UserError

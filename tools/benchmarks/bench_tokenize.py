@@ -1,4 +1,4 @@
-"""`tokenize` against Megatron-LM's two ways of doing it: python tools/bench_tokenize.py [NAME...]
+"""`tokenize` against Megatron-LM's two ways of doing it: python tools/benchmarks/bench_tokenize.py [NAME...]
 
 The text is the source code and documentation installed on this machine, with no file taken twice.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarking import report
 from whole_process import BY_HAND, OURS, made_once, run, run_benchmarks
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 from qwen import qwen_tokenizer, qwen_tokenizer_folder
 
 TEXT_BYTES = 500_000_000

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import webdataset
 import yaml
-from megatron.energon import BaseWebdatasetFactory, WorkerConfig, load_dataset
-from megatron.energon.dataset_config import get_dataset_from_config
+from converted import WORKER, iterate, load
+from megatron.energon import BaseWebdatasetFactory, load_dataset
 from megatron.energon.epathlib import EPath
 from source_files import (
     audio_bytes,
@@ -29,23 +29,6 @@ from source_files import (
 
 from energon_chatml.convert import convert, prepare
 from energon_chatml.errors import UserError
-
-WORKER = WorkerConfig(rank=0, world_size=1, num_workers=0)
-
-
-def load(dataset, split="train", **options):
-    factory = get_dataset_from_config(
-        dataset, split_part=split, training=False, worker_config=WORKER, **options
-    )
-    return iterate(factory)
-
-
-def iterate(factory):
-    WORKER.worker_activate(0)
-    try:
-        return list(factory.build())
-    finally:
-        WORKER.worker_deactivate()
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +152,9 @@ def test_bridges_own_encoder_reads_the_shards(dataset, tmp_path):
     # In a process of its own, because importing Bridge changes Energon for good.
     splits = {split: {"path": str(dataset), "dataset_config": "bridge.yaml"} for split in ("train", "val")}
     command = [sys.executable, "-c", BRIDGE_SCRIPT, metadataset(tmp_path, splits)]
-    result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[1] / "support", capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     batches = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
     assert len(batches) == 32 and all(trained.startswith("Hello<|im_end|>") for _, trained in batches)

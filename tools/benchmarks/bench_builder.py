@@ -1,4 +1,4 @@
-"""The patched IndexedDatasetBuilder against the stock one: python tools/bench_builder.py"""
+"""The patched IndexedDatasetBuilder against the stock one: python tools/benchmarks/bench_builder.py"""
 
 import filecmp
 import sys
@@ -14,7 +14,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from energon_chatml.indexed.builder import patch_builder
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 from stock_builder import stock_builder_class
 
 Stock = stock_builder_class()

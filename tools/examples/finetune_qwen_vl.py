@@ -1,7 +1,7 @@
 """Fine-tune a tiny random Qwen2.5-VL on the CPU, from shards.
 
 energon-chatml demo -o demo
-python tools/finetune_qwen_vl.py demo/shapes demo/processor
+python tools/examples/finetune_qwen_vl.py demo/shapes demo/processor
 """
 
 import sys

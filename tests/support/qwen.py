@@ -8,7 +8,7 @@ import transformers
 from filelock import FileLock
 from tokenizers import AddedToken
 
-_CACHE = Path(__file__).resolve().parent.parent / ".tokenizer_cache"
+_CACHE = Path(__file__).resolve().parents[2] / ".tokenizer_cache"
 
 # In the order of their ids, from 151643.
 _SPECIAL_TOKENS = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start

@@ -1,4 +1,4 @@
-"""Train a tiny random CLIP on captioned images: python tools/train_clip.py DATASET TOKENIZER"""
+"""Train a tiny random CLIP on captioned images: python tools/examples/train_clip.py DATASET TOKENIZER"""
 
 import sys
 
