@@ -10,6 +10,7 @@ from ..errors import DataError
 from .messages import Payloads, parse_message, parse_tools
 from .model import Conversation, Media, Turn
 from .placement import place_media
+from .stored import decode
 from .values import as_list, as_text, fields_of, first_of, from_json, malformed
 
 _MESSAGE_LISTS = ("messages", "conversations", "conversation", "texts")
@@ -43,6 +44,8 @@ def parse_row(row: Any) -> tuple[Conversation, Payloads]:
 
 def parse_stored(stored: Any, counts: Mapping[Media, int]) -> Conversation:
     """Parse a shard's conversation, ours or another tool's, beside which `counts` media are stored."""
+    if (ours := decode(stored, counts)) is not None:
+        return ours
     fields = _row_fields(from_json(stored, "the conversation"))
     conversation, _ = _parse(fields)
     _place(conversation, counts)

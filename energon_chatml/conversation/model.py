@@ -1,12 +1,16 @@
-"""A conversation, whichever dialect it came from, and its stored JSON form."""
+"""A conversation, whichever dialect it came from."""
 
 import enum
-from dataclasses import dataclass, field
-from typing import Any
-
-import msgspec
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from ..errors import DataError
+
+#: The places, in a turn's text, of the name of an object and of its box.
+REF_TAG, BOX_TAG = "<ref-object>", "<bbox>"
+_OBJECT_TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
 
 
 class Media(str, enum.Enum):
@@ -33,6 +37,17 @@ class ToolCall:
 
 
 @dataclass(slots=True)
+class Box:
+    """A box (left, top, right, bottom) or a point (x, y) on one of the conversation's images."""
+
+    coordinates: list[float]
+    #: Which of the conversation's images it lies on, from 0.
+    image: int = 0
+    #: Pixels of the image as it is stored, or fractions of its width and height.
+    unit: Literal["pixels", "fraction"] = "pixels"
+
+
+@dataclass(slots=True)
 class Turn:
     role: str  # system, user, assistant or tool
     parts: list[str | Media]
@@ -40,7 +55,14 @@ class Turn:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
-    weight: int = 1
+    #: How much an assistant turn counts in the loss. At 0 it is context only.
+    weight: float = 1
+    #: A factor on `weight` for each of `parts`. It is empty if they all count alike.
+    part_weights: list[float] = field(default_factory=list)
+    #: The n-th <ref-object> in this turn's text stands for the n-th of these names.
+    refs: list[str] = field(default_factory=list)
+    #: The n-th <bbox> in this turn's text stands for the n-th of these.
+    boxes: list[Box] = field(default_factory=list)
 
     @property
     def media(self) -> list[Media]:
@@ -48,7 +70,35 @@ class Turn:
 
     @property
     def is_trained(self) -> bool:
-        return self.role == "assistant" and self.weight == 1
+        return self.role == "assistant" and self.weight > 0
+
+    def weighted_parts(self) -> list[tuple[str | Media, float]]:
+        """Each part with its factor on the turn's weight."""
+        if self.part_weights and len(self.part_weights) != len(self.parts):
+            raise DataError(
+                "malformed_row",
+                f"a turn has {len(self.parts)} parts and {len(self.part_weights)} part_weights. "
+                "Give one weight for each part, or none.",
+            )
+        return list(zip(self.parts, self.part_weights or [1] * len(self.parts), strict=True))
+
+    def with_objects(self, write_ref: Callable[[str], str], write_box: Callable[[Box], str]) -> "Turn":
+        """A copy in which the names and boxes are written out in their places."""
+        written = {REF_TAG: [*map(write_ref, self.refs)], BOX_TAG: [*map(write_box, self.boxes)]}
+        for tag, texts in written.items():
+            places = sum(part.count(tag) for part in self.parts)
+            if texts and places != len(texts):
+                raise DataError(
+                    "malformed_row",
+                    f"a turn has {places} {tag} tags for {len(texts)} objects. Give one tag for each.",
+                )
+        queues = {tag: iter(texts) for tag, texts in written.items()}
+
+        def write(text: str) -> str:
+            return _OBJECT_TAGS.sub(lambda tag: next(queues[tag[0]], tag[0]), text)
+
+        parts = [part if isinstance(part, Media) else write(part) for part in self.parts]
+        return replace(self, parts=parts, refs=[], boxes=[])
 
     def to_openai(self, *, typed_parts: bool = False) -> dict[str, Any]:
         """The message that chat templates take. Content is a string unless it needs typed parts."""
@@ -73,7 +123,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Conversation:
-    """A chat, or a plain-text document when `text` is set and there are no turns."""
+    """A chat (`turns`), a plain-text document (`text`) or a document with media (`document`)."""
 
     turns: list[Turn] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -83,6 +133,28 @@ class Conversation:
     video_timestamps: list[list[float]] = field(default_factory=list)
     #: For each video, the time between its frames, which is all that Pai-Megatron-Patch stores.
     video_frame_seconds: list[float] = field(default_factory=list)
+    #: Text and media in reading order, with no roles. All of its text is trained.
+    document: list[str | Media] = field(default_factory=list)
+    #: The worse answer of a preference pair. `turns` end with the chosen one, from `answer_start` on.
+    rejected: list[Turn] = field(default_factory=list)
+    #: Whether the answer was judged good or bad. It is None if nobody judged it.
+    label: bool | None = None
+    #: The number of a video's soundtrack among the audio clips, by the video's number. Soundtracks
+    #: come after the other clips, and have no place of their own in the turns.
+    soundtracks: dict[int, int] = field(default_factory=dict)
+    #: The columns that `convert --keep` stored.
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def answer_start(self) -> int:
+        """Where the last answer begins in `turns`, which is after the last user or system turn."""
+        prompts = (index for index, turn in enumerate(self.turns) if turn.role in ("user", "system"))
+        return max(prompts, default=-1) + 1
+
+    @property
+    def rejected_turns(self) -> list[Turn]:
+        """The whole chat with the rejected answer in place of the chosen one. It has the same media."""
+        return self.turns[: self.answer_start] + self.rejected
 
     def timestamps(self, video: int, frame_count: int) -> list[float]:
         """The time of each frame of a video. With nothing stored, the usual 2 frames a second."""
@@ -99,19 +171,12 @@ class Conversation:
 
     @property
     def media(self) -> list[Media]:
+        if self.document:
+            return [part for part in self.document if isinstance(part, Media)]
         return [kind for turn in self.turns for kind in turn.media]
 
     def to_json(self) -> bytes:
         """The `KEY.json` part of a shard, which `parse_stored` reads back."""
-        stored: dict[str, Any] = {} if self.id is None else {"id": self.id}
-        if self.text is not None:
-            stored["text"] = self.text
-        else:
-            stored["conversations"] = [
-                turn.to_openai() if turn.weight else {**turn.to_openai(), "weight": 0} for turn in self.turns
-            ]
-        if self.tools:
-            stored["tools"] = self.tools
-        if self.video_timestamps:
-            stored["video_timestamps"] = self.video_timestamps
-        return msgspec.json.encode(stored)
+        from .stored import encode  # that module needs this one
+
+        return encode(self)

@@ -14,10 +14,10 @@ from typing import Any
 import xxhash
 import yaml
 
+from ..conversation.stored import ABSENT
 from ..jobs.files import unfinished_name
 from ..jobs.journal import Journal
 from .columns import SampleType
-from .samples import ABSENT
 from .shards import BLOCK, member_size, read_listing
 from .split import Shard
 

@@ -13,8 +13,6 @@ from .columns import CAPTIONS, IDS, SampleType, media_reference
 from .media_files import MediaFiles
 
 MAX_PART_BYTES = 4 << 30
-#: A null in the JSON of chats. A field map can't leave a field out, so bridge.yaml falls back on this.
-ABSENT = "absent"
 _PICKLE_PROTOCOL = 4
 
 
@@ -49,7 +47,7 @@ def _chat(row: Any, files: MediaFiles) -> Sample:
     videos = [files.video(reference) for reference in references[Media.VIDEO]]
     audios = [files.audio(reference) for reference in references[Media.AUDIO]]
     conversation.video_timestamps = [video.timestamps_seconds for video in videos]
-    parts = {"json": conversation.to_json()[:-1] + b',"%b":null}' % ABSENT.encode()}
+    parts = {"json": conversation.to_json()}
     for name, items in (("jpgs", images), ("videos", [video.frames for video in videos]), ("wavs", audios)):
         if items:
             parts[name] = pickle.dumps(items, _PICKLE_PROTOCOL)
