@@ -11,3 +11,12 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 def _quick_garbage_collection():
     """Energon collects garbage whenever a loader starts. Frozen objects aren't walked again."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server on the loopback address. Every test that names an s3:// URL must ask for it."""
+    from local_s3 import local_s3
+
+    with local_s3() as server:
+        yield server

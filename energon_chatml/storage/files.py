@@ -1,0 +1,141 @@
+"""What we do with a file, wherever it is."""
+
+import contextlib
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from ..errors import UserError
+from .remote import FileInfo, RemotePath
+
+AnyPath = Path | RemotePath
+#: What users may name a file with.
+PathName = str | os.PathLike[str] | RemotePath
+
+UNFINISHED = ".unfinished"
+# pathlib turns s3://bucket into s3:/bucket.
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://([^/]*)(.*)|(s3|msc):/([^/]+)(.*)", re.IGNORECASE | re.DOTALL)
+_IN_MEMORY_BYTES = 128 << 20
+
+
+def as_path(name: object) -> AnyPath:
+    """An absolute path, from a local name, an s3://, msc:// or file:// URL, or Energon's EPath.
+
+    An msc:// profile of the type "file" gives a local path. Any other scheme is an error.
+    """
+    if isinstance(name, RemotePath):
+        return name
+    text = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+    if not (url := _URL.fullmatch(text)):
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    scheme, place, key = (part for part in url.groups() if part is not None)
+    scheme = scheme.lower()
+    if scheme == "file":
+        return Path(os.path.abspath(place + key))
+    if "@" in place:
+        raise UserError(
+            f"A {scheme}:// URL holds credentials. Take them out, and give them through the environment or "
+            "multi-storage-client's configuration."
+        )
+    if scheme not in ("s3", "msc") or not place:
+        raise UserError(
+            f"{text.partition('?')[0]} is neither a local path, s3://BUCKET/PATH nor msc://PROFILE/PATH. "
+            "For other storage, make a multi-storage-client profile. A file on the web must be downloaded."
+        )
+    path = RemotePath(f"{scheme}://{place}", "") / key
+    if scheme == "msc":
+        client, key = path.resolve_client()
+        if local := client.get_posix_path(key):
+            return Path(local)
+    return path
+
+
+def is_remote(name: object) -> bool:
+    return isinstance(as_path(name), RemotePath)
+
+
+def energon_name(name: object) -> str:
+    """What Energon's EPath takes for the same file. It knows msc:// but not s3://."""
+    path = as_path(name)
+    if isinstance(path, Path):
+        return str(path)
+    client, key = path.resolve_client()
+    return f"msc://{client.profile}/{key}"
+
+
+def read_range(path: AnyPath, start: int, size: int) -> bytes:
+    """In one request. As from any file, the result is shorter than `size` if the file ends first."""
+    if isinstance(path, RemotePath):
+        return path.read_range(start, size)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def file_info(path: AnyPath) -> FileInfo:
+    return path.info() if isinstance(path, RemotePath) else _local_info(path.stat())
+
+
+def list_files(folder: AnyPath, *, recursive: bool = False) -> dict[str, FileInfo]:
+    """The files in `folder`, by their paths from it. A bucket answers with 1,000 to a request.
+
+    A folder that isn't there has none.
+    """
+    if isinstance(folder, RemotePath):
+        return folder.list_files(recursive=recursive)
+    found = {}
+    for path in folder.glob("**/*" if recursive else "*"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.is_file():
+                found[path.relative_to(folder).as_posix()] = file_info(path)
+    return found
+
+
+@contextlib.contextmanager
+def whole_file(path: AnyPath, *, scratch: AnyPath | None = None) -> Iterator[BinaryIO]:
+    """A file that appears as `path` if the block ends well, and not before.
+
+    A local one is written in `scratch` (by default beside `path`) and renamed. An object is gathered in
+    memory or, if it is large, in a temporary file that has no name, and then uploaded.
+    """
+    if isinstance(path, RemotePath):
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as spool:
+            yield cast(BinaryIO, spool)
+            path.upload(spool)
+        return
+    unfinished = unfinished_name(scratch if isinstance(scratch, Path) else path.parent)
+    try:
+        with naming(path), open(unfinished, "wb", buffering=1 << 20) as file:
+            yield file
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_whole(path: AnyPath, data: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(data)
+
+
+def unfinished_name(folder: Path) -> Path:
+    """A name of its own for each attempt: a task that Ray retries may still be running elsewhere."""
+    return folder / f".{uuid.uuid4().hex}{UNFINISHED}"
+
+
+@contextlib.contextmanager
+def naming(path: AnyPath) -> Iterator[None]:
+    """A failed write names no file, or only the unfinished one. Name the one that the user knows."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename).endswith(UNFINISHED)):
+            error.filename = str(path)
+        raise
+
+
+def _local_info(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns")
