@@ -7,20 +7,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .conversation import Conversation as Conversation
+    from .conversation import Turn as Turn
     from .encoders.audio_text import AudioTextTaskEncoder as AudioTextTaskEncoder
     from .encoders.batches import FlatBatch as FlatBatch
+    from .encoders.batches import PlannedSample as PlannedSample
     from .encoders.captioned_image import CaptionedImageTaskEncoder as CaptionedImageTaskEncoder
-    from .encoders.chatml import ChatMLTaskEncoder as ChatMLTaskEncoder
+    from .encoders.chat.encoder import ChatMLTaskEncoder as ChatMLTaskEncoder
+    from .encoders.chat.example import Example as Example
+    from .encoders.chat.families import ModelFamily as ModelFamily
+    from .encoders.chat.layouts import Layout as Layout
+    from .errors import DataError as DataError
     from .flavors import AudioTextSample as AudioTextSample
     from .flavors import AudioTextWebdataset as AudioTextWebdataset
     from .flavors import CaptionedImageSample as CaptionedImageSample
     from .flavors import CaptionedImageWebdataset as CaptionedImageWebdataset
     from .flavors import ChatMLSample as ChatMLSample
     from .flavors import ChatMLWebdataset as ChatMLWebdataset
-    from .loading.lightning import EnergonDataModule as EnergonDataModule
     from .loading.loader import build_data_loader as build_data_loader
     from .media.nested import NestedImagesHandler as NestedImagesHandler
     from .patching import patch as patch
+    from .trainers.lightning import EnergonDataModule as EnergonDataModule
 
 _MODULES = {
     "patch": ".patching",
@@ -31,12 +38,19 @@ _MODULES = {
     "CaptionedImageWebdataset": ".flavors",
     "ChatMLSample": ".flavors",
     "ChatMLWebdataset": ".flavors",
-    "ChatMLTaskEncoder": ".encoders.chatml",
+    "ChatMLTaskEncoder": ".encoders.chat.encoder",
     "CaptionedImageTaskEncoder": ".encoders.captioned_image",
     "AudioTextTaskEncoder": ".encoders.audio_text",
+    "Example": ".encoders.chat.example",
+    "Layout": ".encoders.chat.layouts",
+    "ModelFamily": ".encoders.chat.families",
+    "Conversation": ".conversation",
+    "Turn": ".conversation",
+    "DataError": ".errors",
+    "PlannedSample": ".encoders.batches",
     "FlatBatch": ".encoders.batches",
     "build_data_loader": ".loading.loader",
-    "EnergonDataModule": ".loading.lightning",
+    "EnergonDataModule": ".trainers.lightning",
 }
 # A star import would fail without Lightning, which is optional.
 __all__ = [name for name in _MODULES if name != "EnergonDataModule"]

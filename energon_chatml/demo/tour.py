@@ -14,7 +14,7 @@ import transformers
 from megatron.energon import WorkerConfig, get_loader, get_val_dataset
 
 from ..convert import convert
-from ..encoders.chatml import ChatMLTaskEncoder
+from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..indexed import tokenize
 from ..loading.loader import build_data_loader
 from ..patching import patch

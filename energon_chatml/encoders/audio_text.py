@@ -1,17 +1,19 @@
 """The task encoder for audio clips with text."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from megatron.energon import Sample, WorkerConfig
+from megatron.energon import Sample
 
 from ..errors import DataError
 from ..flavors import AudioTextSample
 from ..media.audio import Recording, as_recording
-from .base import BaseEncoder, Item, require_positive
+from .base import BaseEncoder, require_positive
 from .batches import Batch
+from .items import Item, Origin
 from .transport import allocate, outbound
 
 
@@ -27,18 +29,23 @@ class AudioTextTaskEncoder(BaseEncoder):
 
     Clips are averaged to mono and resampled. A longer one is cropped to `clip_seconds`, at a seeded random
     start in training and at its beginning in evaluation. A shorter one is padded with zeros on the right,
-    and one under `min_seconds` is skipped and counted.
+    and one under `min_seconds`, by default 1, is skipped and counted.
     """
 
     def __init__(
-        self, *, sampling_rate: int = 32000, clip_seconds: float = 5, min_seconds: float = 1
+        self, *, sampling_rate: int = 32000, clip_seconds: float = 5, min_seconds: float | None = None
     ) -> None:
         super().__init__()
         require_positive(sampling_rate=sampling_rate, clip_seconds=clip_seconds)
-        self._sampling_rate, self._min_seconds = sampling_rate, min_seconds
+        self._sampling_rate, self._min_seconds = sampling_rate, 1 if min_seconds is None else min_seconds
+        if min_seconds is not None:
+            self.wanted_drops = frozenset({"too_short"})
         self._length = round(sampling_rate * clip_seconds)
 
-    def measure(self, sample: Sample) -> list[_Clip]:
+    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+        return {"min_seconds": self._min_seconds}
+
+    def encode(self, sample: Sample, origin: Origin) -> list[_Clip]:
         if not isinstance(sample, AudioTextSample):
             raise DataError("wrong_sample_type", f"a {type(sample).__name__} is not an audio clip with text.")
         recording = as_recording(sample.waveform, sample.sampling_rate)
@@ -49,16 +56,15 @@ class AudioTextTaskEncoder(BaseEncoder):
             )
         return [_Clip(recording=recording, text=sample.text)]
 
-    def decode(self, item: _Clip) -> _Clip:
+    def decode(self, item: _Clip, seed: int | None) -> _Clip:
         start, spare = 0, int(item.recording.seconds * self._sampling_rate) - self._length
-        if self._training and spare > 0:
-            # Both are restored from a checkpoint, and neither touches the global generators.
-            seed = f"{WorkerConfig.active_worker_config.worker_seed()},{self.current_sample_index}"
+        if seed is not None and spare > 0:
             start = random.Random(seed).randint(0, spare)
         item.waveform = item.recording.mono(self._sampling_rate, start=start, length=self._length)
         return item
 
-    def collate(self, items: list[_Clip]) -> Batch:
+    def collate(self, rows: list[list[_Clip]], *, packed: bool) -> Batch:
+        items = [item for row in rows for item in row]
         waveforms = allocate((len(items), 1, self._length), np.float32)
         for row, item in zip(waveforms[:, 0], items, strict=True):
             row[: len(item.waveform)] = item.waveform

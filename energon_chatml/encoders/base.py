@@ -1,59 +1,79 @@
 """What our task encoders share: the order of work, and the counting of dropped samples."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-from megatron.energon import Sample, TaskEncoder, stateless
-from megatron.energon.errors import FatalSampleError, SkipSample  # 7.3 exports one that it doesn't catch
-from megatron.energon.flavors.webdataset.field_access import FieldAccessError
+import xxhash
+from megatron.energon import Sample, TaskEncoder, WorkerConfig, stateless
 
+from .._energon.names import FatalSampleError, SkipSample, size_metric
 from ..errors import DataError, UserError
-from ..flavors.parts import HeaderDecoder, place_of
+from ..flavors.parts import HeaderDecoder
 from .batches import map_tensors
 from .counts import SharedCounts
+from .items import Item, Origin, Size
 
 MAX_DROPS_IN_A_ROW = 10_000
 
 
-@dataclass(kw_only=True, slots=True)
-class Item:
-    """A sample on its way through an encoder. Energon saves it in a checkpoint by its restore key."""
-
-    __key__: str = ""
-    __restore_key__: tuple[Any, ...] = ()
-    place: str = ""
-
-
 class BaseEncoder(TaskEncoder):
-    """Subclasses `measure` a sample from its headers, `decode` it once it has a place, and `collate`.
+    """Subclasses `encode` a sample from its headers, `decode` an item once it has a place, and `collate`.
 
     A `DataError` in the first two drops that sample, which is counted and logged. Any other `UserError`
-    ends the run, as a `FatalSampleError`: the one kind that Energon doesn't log and skip.
+    ends the run. `build_data_loader` calls the three itself, and stock Energon through the hooks below.
     """
 
     #: Whether `build_data_loader` packs even when it isn't asked to.
     always_packs = False
+    #: Whether an unpacked batch is as wide as its longest row, so that rows of like length should share one.
+    pads_to_longest = False
+    #: The reasons for drops that the user asked for. They never stop a run.
+    wanted_drops: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         super().__init__()
-        self._start_counting(quiet=False)
-        self._measures_only = False
-        # Known once Energon builds a dataset, and then set on a copy: one encoder serves many loaders.
+        self._counts = SharedCounts()
+        self._drops_in_a_row = {"encode": 0, "decode": 0}
+        self.decoder = HeaderDecoder(on_error=self._drop)
+        # Known once stock Energon builds a dataset, and then set on a copy: one encoder serves many loaders.
         self._training = False
         self._batch_size: int | None = None
         self._packing = False
 
-    def measure(self, sample: Sample) -> list[Any]:
+    def encode(self, sample: Sample, origin: Origin) -> list[Any]:
+        """The sample's items, with media still encoded. The same sample must always give the same items."""
         raise NotImplementedError
 
-    def decode(self, item: Any) -> Any:
+    def size_of(self, item: Any) -> Size:
+        return Size()
+
+    def decode(self, item: Any, seed: int | None) -> Any:
+        """The item with its media decoded. `seed` differs each time the item comes; None in evaluation."""
         raise NotImplementedError
 
-    def collate(self, items: list[Any]) -> Any:
-        """The batch of `items`. With none, a batch that carries no loss."""
+    def collate(self, rows: list[list[Any]], *, packed: bool) -> Any:
+        """The batch of `rows`, each a list of decoded items. An empty row carries no loss."""
+        raise NotImplementedError
+
+    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+        """All that decides what `encode` and `size_of` give for a dataset with these tags, by users' names.
+
+        Cached lengths are keyed by it, and a checkpoint is refused if it differs. A value may be any data,
+        function or object; `fingerprint` digests it. Raises if a tag can't be honoured.
+        """
+        return {}
+
+    def model_config(self) -> dict[str, Any] | None:
+        """The model's config.json, if there is one, from which the planner estimates a row's cost."""
+        return None
+
+    def freeze(self, item: Any) -> bytes | None:
+        """The item as bytes for the cache, where its sample is too long to encode again for each item."""
+        return None
+
+    def thaw(self, data: bytes) -> Any:
         raise NotImplementedError
 
     @property
@@ -61,96 +81,116 @@ class BaseEncoder(TaskEncoder):
         """How many samples were dropped or truncated, by reason, in all of this rank's workers so far."""
         return self._counts.snapshot()
 
+    def count(self, reason: str, example: str, number: int = 1) -> None:
+        self._counts.add(reason, example, number)
+
     def to_device(self, batch: Any, device: torch.device | str) -> Any:
         """Move a batch, and turn uint8 pixels into what the model takes, on that device."""
         return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
 
-    def order_settings(self) -> dict[str, Any]:
-        """The settings that decide which samples share a batch, and so must outlast a checkpoint."""
-        return {}
+    def items_of(self, sample: Sample) -> list[Item]:
+        """`encode`, with the sample's origin on each item and in each error."""
+        origin = Origin.of(sample)
+        try:
+            items = self.encode(sample, origin)
+        except DataError as error:
+            raise error.at(origin.place) from None
+        except UserError as error:
+            raise UserError(f"{origin.place}: {error}") from error
+        for item in items:
+            item.__key__, item.__restore_key__, item.origin = origin.key, sample.__restore_key__, origin
+        return items
 
-    def handle_error(self, error: Exception, sample: Any, sources: Any) -> None:
-        """For Energon's `global_error_handler`. A part that its factory misses is a skip; all else stops."""
-        if not isinstance(error, FieldAccessError):
-            raise error
-        place = place_of(sample.data[0]["__shard__"], sample.data[0]["__key__"])
-        self._count_drop(DataError("missing_part", f"{place}: {error!s:.100}"), stage="measure")
+    def decoded(self, item: Item, seed: int | None) -> Item | None:
+        """`decode`, with the item's notes counted. An item that fails is counted too, and gives None."""
+        try:
+            decoded = self.decode(item, seed)
+        except DataError as error:
+            self._count_drop(error.at(item.origin.place), stage="decode")
+            return None
+        except UserError as error:
+            raise UserError(f"{item.origin.place}: {error}") from error
+        self._drops_in_a_row["decode"] = 0
+        for reason, message in item.notes:
+            self.count(reason, f"{item.origin.place}: {message}")
+        return decoded
 
-    def filler(self, *, batch_size: int, packing: bool) -> Any:
-        return self._bound(training=False, batch_size=batch_size, packing=packing).collate([])
-
-    def measuring_only(self) -> "BaseEncoder":
-        """A copy that decodes nothing, counts apart, and whose batches are None: for counting batches."""
-        encoder = copy.copy(self)
-        encoder._start_counting(quiet=True)
-        encoder._measures_only = True
-        return encoder
+    # Stock Energon's hooks. It logs and skips every error but a FatalSampleError.
 
     @stateless
-    def preencode_sample(self, sample: Sample) -> Iterator[Any]:
-        source = sample.__sources__[0] if sample.__sources__ else None
-        place = place_of(source.shard_name if source else "sample", sample.__key__)
+    def preencode_sample(self, sample: Sample) -> Iterator[Item]:
         try:
-            items = self.measure(sample)
+            items = self.items_of(sample)
         except DataError as error:
-            self._count_drop(error.at(place), stage="measure")
+            self._count_drop(error, stage="encode")
             return
         except UserError as error:
-            raise FatalSampleError(f"{place}: {error}") from None
-        self._drops_in_a_row["measure"] = 0
-        for item in items:
-            item.__key__, item.__restore_key__, item.place = sample.__key__, sample.__restore_key__, place
-            yield item
+            raise FatalSampleError(str(error)) from None
+        self._drops_in_a_row["encode"] = 0
+        yield from items
 
     @stateless
-    def postencode_sample(self, item: Any) -> Any:
-        if self._measures_only:
-            return item
+    def postencode_sample(self, item: Item) -> Item:
+        seed = None
+        if self._training:  # both numbers are restored from a checkpoint
+            worker_seed = WorkerConfig.active_worker_config.worker_seed()
+            seed = xxhash.xxh3_64_intdigest(f"{worker_seed},{self.current_sample_index}")
         try:
-            decoded = self.decode(item)
-        except DataError as error:
-            self._drop(error.at(item.place), stage="decode")
+            decoded = self.decoded(item, seed)
         except UserError as error:
-            raise FatalSampleError(f"{item.place}: {error}") from None
-        self._drops_in_a_row["decode"] = 0
+            raise FatalSampleError(str(error)) from None
+        if decoded is None:
+            raise SkipSample
         return decoded
 
     @stateless
     def batch(self, items: list[Any]) -> Any:
+        return self._stock_batch([[item] for item in items], packed=False)
+
+    @size_metric("tokens")
+    def sample_tokens(self, sample: Sample) -> int:
+        return sum(size.tokens for size in self._sizes_of(sample))
+
+    @size_metric("trained_tokens")
+    def sample_trained_tokens(self, sample: Sample) -> int:
+        return sum(size.trained_tokens for size in self._sizes_of(sample))
+
+    def build_train_datasets(self, **settings: Any) -> Any:
+        return TaskEncoder.build_train_datasets(self._bound(settings, training=True), **settings)
+
+    def build_val_datasets(self, **settings: Any) -> Any:
+        return TaskEncoder.build_val_datasets(self._bound(settings, training=False), **settings)
+
+    def check_can_pack(self) -> None:
+        raise UserError(f"{type(self).__name__} has no sequences to pack. Leave packing off.")
+
+    def _bound(self, settings: dict[str, Any], *, training: bool) -> "BaseEncoder":
+        encoder = copy.copy(self)
+        encoder._training, encoder._batch_size = training, settings["batch_size"]
+        encoder._packing = settings.get("packing_buffer_size") is not None
+        if encoder._packing:
+            self.check_can_pack()
+        return encoder
+
+    def _stock_batch(self, rows: list[list[Any]], *, packed: bool) -> Any:
         try:
-            return None if self._measures_only else self.collate(items)
+            return self.collate(rows + [[] for _ in range(len(rows), self._batch_size or 0)], packed=packed)
         except UserError as error:
             raise FatalSampleError(str(error)) from None
 
-    def build_train_datasets(self, **settings: Any) -> Any:
-        return TaskEncoder.build_train_datasets(self._bound_for(settings, training=True), **settings)
+    def _sizes_of(self, sample: Sample) -> list[Size]:
+        try:
+            return [self.size_of(item) for item in self.items_of(sample)]
+        except UserError:  # `preencode_sample` meets the same error next, and deals with it
+            return []
 
-    def build_val_datasets(self, **settings: Any) -> Any:
-        return TaskEncoder.build_val_datasets(self._bound_for(settings, training=False), **settings)
-
-    def _bound_for(self, settings: dict[str, Any], *, training: bool) -> "BaseEncoder":
-        packing = settings.get("packing_buffer_size") is not None
-        if packing and not self._is_overridden(self.select_samples_to_pack):
-            raise UserError(f"{type(self).__name__} has no sequences to pack. Leave packing off.")
-        return self._bound(training=training, batch_size=settings["batch_size"], packing=packing)
-
-    def _bound(self, *, training: bool, batch_size: int | None, packing: bool) -> "BaseEncoder":
-        encoder = copy.copy(self)
-        encoder._training, encoder._batch_size, encoder._packing = training, batch_size, packing
-        return encoder
-
-    def _start_counting(self, *, quiet: bool) -> None:
-        self._counts = SharedCounts(quiet=quiet)
-        self._drops_in_a_row = {"measure": 0, "decode": 0}
-        self.decoder = HeaderDecoder(on_error=self._drop)
-
-    def _drop(self, error: DataError, stage: str = "measure") -> NoReturn:
-        self._count_drop(error, stage)
+    def _drop(self, error: DataError) -> NoReturn:
+        self._count_drop(error, stage="encode")
         raise SkipSample
 
     def _count_drop(self, error: DataError, stage: str) -> None:
-        self._counts.add(error.reason, f"skipped {error}")
-        self._drops_in_a_row[stage] += 1
+        self.count(error.reason, f"skipped {error}")
+        self._drops_in_a_row[stage] += error.reason not in self.wanted_drops
         if self._drops_in_a_row[stage] >= MAX_DROPS_IN_A_ROW:
             raise FatalSampleError(
                 f"{MAX_DROPS_IN_A_ROW:,} samples in a row of one worker's share were skipped: {self.counts}. "

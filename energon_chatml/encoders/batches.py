@@ -4,10 +4,19 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+
+class PlannedSample(NamedTuple):
+    """One sample of a row, or one piece of it, as the plan has it."""
+
+    dataset: str
+    key: str
+    tokens: int
+    trained_tokens: int
 
 
 class Batch(dict[str, Any]):
@@ -17,6 +26,9 @@ class Batch(dict[str, Any]):
         super().__init__(*args, **kwargs)
         #: The keys of the samples, in order. Empty in a filler batch.
         self.sample_keys: list[str] = []
+        #: `build_data_loader` sets these two. The second counts over all ranks and micro-batches of the step.
+        self.samples: list[PlannedSample] = []
+        self.step_trained_tokens: int | None = None
         self.__restore_key__: tuple[Any, ...] = ()
 
 
@@ -42,6 +54,8 @@ class FlatBatch:
     y_mask: np.ndarray | None = None
     is_pad_only: bool = False
     sample_keys: list[str] = field(default_factory=list)
+    samples: list[PlannedSample] = field(default_factory=list)
+    step_trained_tokens: int | None = None
     __restore_key__: tuple[Any, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The task encoder for CLIP-style training and retrieval."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,9 @@ from ..errors import DataError, UserError
 from ..flavors import CaptionedImageSample
 from ..media.images import MAX_PIXELS, Picture
 from ..media.specs import as_picture
-from .base import BaseEncoder, Item, require_choice, require_positive
+from .base import BaseEncoder, require_choice, require_positive
 from .batches import Batch
+from .items import Item, Origin, Size
 from .pixels import PixelSettings
 from .pretrained import pretrained
 from .transport import allocate, outbound
@@ -67,7 +69,10 @@ class CaptionedImageTaskEncoder(BaseEncoder):
                 f'Use "float32" with {type(self._processor).__name__}.'
             )
 
-    def measure(self, sample: Sample) -> list[_Pair]:
+    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer is not None}
+
+    def encode(self, sample: Sample, origin: Origin) -> list[_Pair]:
         if not isinstance(sample, CaptionedImageSample | CaptioningSample):
             raise DataError("wrong_sample_type", f"a {type(sample).__name__} is not a captioned image.")
         caption = None if sample.caption is None else as_text(sample.caption, "the caption")
@@ -81,11 +86,14 @@ class CaptionedImageTaskEncoder(BaseEncoder):
             )
         ]
 
-    def batch_group_criterion(self, item: _Pair) -> tuple[bool, None]:
+    def size_of(self, item: _Pair) -> Size:
         """Pairs and lone images never share a batch, where the lone ones would train on empty captions."""
-        return item.caption is None, None
+        return Size(kind=item.caption is None)
 
-    def decode(self, item: _Pair) -> _Pair:
+    def batch_group_criterion(self, item: _Pair) -> tuple[int, None]:
+        return self.size_of(item).kind, None
+
+    def decode(self, item: _Pair, seed: int | None) -> _Pair:
         item.decoded = (
             self._resize_and_crop(item.picture, self._settings)
             if self._settings
@@ -93,7 +101,8 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         )
         return item
 
-    def collate(self, items: list[_Pair]) -> Batch:
+    def collate(self, rows: list[list[_Pair]], *, packed: bool) -> Batch:
+        items = [item for row in rows for item in row]
         if not items:
             return self._empty_batch()
         batch = Batch(self._pixels([item.decoded for item in items]), ids=[item.id for item in items])
@@ -116,7 +125,8 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         blank = _Pair(
             picture=Picture.open(np.zeros((32, 32, 3), np.uint8)), caption=self.tokenizer and "", id=None
         )
-        return Batch((name, value[:0]) for name, value in self.collate([self.decode(blank)]).items())
+        batch = self.collate([[self.decode(blank, None)]], packed=False)
+        return Batch((name, value[:0]) for name, value in batch.items())
 
     def _tokens(self, items: list[_Pair]) -> dict[str, torch.Tensor]:
         tokens = self.tokenizer(
@@ -129,8 +139,9 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         )
         for item, encoding in zip(items, tokens.encodings or (), strict=False):
             if encoding.overflowing:
-                self._counts.add(
-                    "truncated", f"{item.place}: the caption was cut to {self._caption_max_len} tokens."
+                self.count(
+                    "truncated",
+                    f"{item.origin.place}: the caption has over {self._caption_max_len} tokens.",
                 )
         return {name: outbound(np.array(tokens[name], np.int64)) for name in ("input_ids", "attention_mask")}
 

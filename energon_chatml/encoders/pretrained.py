@@ -16,3 +16,13 @@ def pretrained(value: Any, auto_class: str) -> Any:
         return getattr(transformers, auto_class).from_pretrained(os.fspath(value))
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"{auto_class} can't load {os.fspath(value)!r}: {error}") from error
+
+
+def model_config(name: str) -> dict[str, Any] | None:
+    """The config.json of a hub name or a folder. A processor needn't have a model beside it."""
+    from transformers import PretrainedConfig
+
+    try:
+        return (name and PretrainedConfig.get_config_dict(name)[0]) or None
+    except OSError:
+        return None

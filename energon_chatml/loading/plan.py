@@ -55,7 +55,6 @@ class Plan:
             "dataset_sizes": list(self.sizes),
             "shuffle_buffer_size": self.shuffle_buffer_size,
             "one_pass": self.one_pass,
-            **self.encoder.order_settings(),
         }
 
     def _shared_settings(self) -> dict[str, Any]:
@@ -65,7 +64,6 @@ class Plan:
             num_workers=self.num_workers,
             data_parallel_group=self.ranks.group,
             seed_offset=self.seed,
-            global_error_handler=self.encoder.handle_error,
         )
         return {
             "split_part": self.split,

@@ -9,7 +9,7 @@ from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDataset
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..encoders.chat.inputs import MediaItem, Video, read_sample
+from ..encoders.chat.example import MediaItem, Video, read_sample
 from ..errors import DataError
 from ..flavors.parts import place_of
 from ..loading.plan import EmptyMemberError, EmptySplitError

@@ -13,8 +13,8 @@ import numpy as np
 from megatron.energon import LimitDataset
 from tqdm import tqdm
 
+from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..encoders.chat.sequences import Sequence
-from ..encoders.chatml import ChatMLTaskEncoder
 from ..errors import DataError, UserError
 from ..loading.loader import build_data_loader
 from ..loading.plan import AllSkippedError

@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from ..encoders.chat.inputs import MediaItem, Video
+from ..encoders.chat.example import MediaItem, Video
 from ..media.audio import Recording
 from ..media.images import Picture, encode_jpeg
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..encoders.chat.inputs import MediaItem, Video, encoded_bytes
-from ..encoders.chat.media_path import kind_of
+from ..encoders.chat.example import MediaItem, Video, encoded_bytes
+from ..encoders.chat.families.base import kind_of
 from ..media.audio import Recording
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from ..conversation import Media
-from ..encoders.chat.inputs import read_sample
+from ..encoders.chat.example import read_sample
 from ..errors import DataError, UserError
 from ..loading.plan import EmptyMemberError, EmptySplitError
 from .check import SPLITS

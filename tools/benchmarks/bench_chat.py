@@ -1,4 +1,4 @@
-"""From shards to chat batches, beside Hugging Face and Bridge: python tools/benchmarks/bench_chat.py [PART...]"""
+"""From shards to chat batches, beside Hugging Face and Bridge."""
 
 import json
 import multiprocessing

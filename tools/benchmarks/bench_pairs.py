@@ -1,4 +1,4 @@
-"""Captioned images, audio and flat token streams, beside hand-written loaders: python tools/benchmarks/bench_pairs.py"""
+"""Captioned images, audio and flat token streams, beside hand-written loaders."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The scripts that people write today, as baselines: python tools/benchmarks/by_hand.py NAME SOURCE OUT [TOKENIZER]
+"""The scripts that people write today, as baselines: by_hand.py NAME SOURCE OUT [TOKENIZER]
 
 Each imports what it needs, and then returns the work to be done, whose seconds are printed.
 """

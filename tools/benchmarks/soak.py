@@ -1,4 +1,4 @@
-"""Stream many samples with workers and packing, and watch what is held: python tools/benchmarks/soak.py [SAMPLES]"""
+"""Stream many samples with workers and packing, and watch what is held."""
 
 import shutil
 import sys

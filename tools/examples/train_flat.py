@@ -1,4 +1,4 @@
-"""Train a tiny random language model on a flat token stream: python tools/examples/train_flat.py DATASET TOKENIZER"""
+"""Train a tiny random language model on a flat token stream."""
 
 import sys
 

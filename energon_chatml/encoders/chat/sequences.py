@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ...conversation import Conversation, Turn
+from ...conversation import Turn
 from ...errors import DataError, UserError
-from ..base import Item
-from .inputs import MediaItem
-from .media_path import Expansion, MediaPath
-from .template import Answer, ChatTemplate
+from ..items import Item
+from .example import Example, MediaItem, encoded_bytes
+from .families.base import Expansion, ModelFamily
+from .templates.template import Answer, ChatTemplate
 
 
 @dataclass(kw_only=True, slots=True)
-class Sequence(Item):
+class TokenSequence(Item):
     """The one encoded form, which every layout starts from. Nothing in it is shifted yet."""
 
     ids: np.ndarray
@@ -23,14 +23,14 @@ class Sequence(Item):
     trained: np.ndarray
     media: list[MediaItem] = field(default_factory=list)
     media_context: str = ""
-    #: What the media path made of `media`, once the sequence has its place in a batch.
+    #: What the model family made of `media`, once the sequence has its place in a batch.
     decoded: Any = None
     #: The number of tokens before truncation, if the chat was truncated.
     truncated_from: int | None = None
-    #: Whether the template left out reasoning or text of a trained turn.
-    is_partly_rendered: bool = False
-    #: The restore key under which `media` can be read again, while they are set aside.
-    media_key: tuple[Any, ...] | None = None
+
+    @property
+    def media_bytes(self) -> int:
+        return encoded_bytes(self.media)
 
 
 class SequenceMaker:
@@ -38,12 +38,12 @@ class SequenceMaker:
         self,
         tokenizer: Any,
         template: ChatTemplate,
-        media_path: MediaPath,
+        family: ModelFamily,
         *,
         truncate: bool,
         last_turn_only: bool,
     ) -> None:
-        self._template, self._media_path = template, media_path
+        self._template, self._family = template, family
         self._truncate, self._last_turn_only = truncate, last_turn_only
         self._media_ids = list(template.media_tokens.values())
         adds_bos = tokenizer.bos_token_id in tokenizer("a").input_ids[:1]
@@ -51,7 +51,8 @@ class SequenceMaker:
         self._eos_id = tokenizer.eos_token_id
         self._last_document: tuple[str | None, Any] = (None, None)
 
-    def __call__(self, conversation: Conversation, media: list[MediaItem], max_tokens: int) -> list[Sequence]:
+    def __call__(self, example: Example, max_tokens: int) -> list[TokenSequence]:
+        conversation, media = example.conversation, example.media
         if conversation.text is not None:
             return self._document(conversation.text, max_tokens)
         turns = conversation.turns
@@ -67,26 +68,26 @@ class SequenceMaker:
 
     def untrained(
         self, turns: list[Turn], tools: list[Any], media: list[MediaItem]
-    ) -> tuple[Sequence, list[Answer]]:
+    ) -> tuple[TokenSequence, list[Answer]]:
         """A chat with its media's tokens but no mask yet, and its assistant turns."""
-        self._media_path.check_kinds(media)
+        self._family.check_kinds(media)
         expansion = Expansion(self._template.render(turns, tools))
         if media:
-            self._media_path.check_placeholders(expansion.text, media)
-            expansion = self._media_path.expand(expansion.text, media)
+            self._family.check_placeholders(expansion.text, media)
+            expansion = self._family.expand(expansion.text, media)
         ids, answers = self._template.encode(expansion.text, sum(turn.role == "assistant" for turn in turns))
         if expansion.repeats:
             repeats = np.ones(len(ids), np.int64)
-            repeats[self._media_path.is_placeholder(ids)] = expansion.repeats
+            repeats[self._family.is_placeholder(ids)] = expansion.repeats
             starts = [0, *repeats.cumsum().tolist()]
             ids = ids.repeat(repeats)
             answers = [Answer(starts[start], starts[end], text) for start, end, text in answers]
         trained = np.zeros(len(ids), bool)
-        return Sequence(ids=ids, trained=trained, media=media, media_context=expansion.context), answers
+        return TokenSequence(ids=ids, trained=trained, media=media, media_context=expansion.context), answers
 
     def _chat(
         self, turns: list[Turn], tools: list[Any], media: list[MediaItem]
-    ) -> tuple[Sequence, dict[int, int]]:
+    ) -> tuple[TokenSequence, dict[int, int]]:
         """Also returns where each trained turn ends in the ids, by the turn's index."""
         sequence, answers = self.untrained(turns, tools, media)
         indexes = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
@@ -98,23 +99,26 @@ class SequenceMaker:
                 sequence.trained[span] = (
                     ~np.isin(sequence.ids[span], self._media_ids) if media and turn.media else True
                 )
-                sequence.is_partly_rendered |= not self._template.shows(turn, answer)
+                if not self._template.shows(turn, answer):
+                    sequence.notes = (("partly_rendered", "the template left out some reasoning or text."),)
         return sequence, answer_ends
 
     def _shorten(
         self,
         turns: list[Turn],
         tools: list[Any],
-        whole: Sequence,
+        whole: TokenSequence,
         answer_ends: dict[int, int],
         max_tokens: int,
-    ) -> Sequence:
+    ) -> TokenSequence:
         """Drop trailing turns. The rest is rendered again, as templates treat the last turn differently."""
         for index, end in reversed(answer_ends.items()):
             if self._truncate and end <= max_tokens:
                 kept = turns[: index + 1]
                 sequence, _ = self._chat(kept, tools, whole.media[: sum(len(turn.media) for turn in kept)])
                 if len(sequence.ids) <= max_tokens:
+                    cut = f"{len(whole.ids):,} tokens were cut to {len(sequence.ids):,}."
+                    sequence.notes += (("truncated", cut),)
                     sequence.truncated_from = len(whole.ids)
                     return sequence
         cause = ", and no trained turn ends before that" if self._truncate else ""
@@ -124,7 +128,7 @@ class SequenceMaker:
             "Raise seq_length, or lower the processor's pixel budget.",
         )
 
-    def _document(self, text: str, max_tokens: int) -> list[Sequence]:
+    def _document(self, text: str, max_tokens: int) -> list[TokenSequence]:
         if not text:
             raise DataError("nothing_to_train", "the document is empty.")
         if self._eos_id is None:
@@ -144,6 +148,6 @@ class SequenceMaker:
         trained = np.ones(len(ids), bool)
         # A piece starts with the last token of the one before, so that every token is a target once.
         return [
-            Sequence(ids=ids[start : start + max_tokens], trained=trained[start : start + max_tokens])
+            TokenSequence(ids=ids[start : start + max_tokens], trained=trained[start : start + max_tokens])
             for start in range(0, len(ids) - 1, max_tokens - 1)
         ]

@@ -9,7 +9,7 @@ from encoded import packed, padded, sample, sequences
 from shards import messages
 
 from energon_chatml import ChatMLTaskEncoder, FlatBatch
-from energon_chatml.encoders.chat.packing import pack
+from energon_chatml.encoders.packing import pack
 from energon_chatml.errors import UserError
 
 CHATS = [sample(messages("Hi", "Hello")), sample(messages("Count", "One two three", "More", "Four"))]
@@ -79,7 +79,7 @@ def test_flat_batches():
     assert batch.x[:used].tolist() == [*first.ids[:-1], *second.ids[:-1]]
     assert batch.y[batch.y_mask].tolist() == [*first.ids[first.trained], *second.ids[second.trained]]
     assert packed(encoder, sample(None, text=" a" * 128)).y_mask is None
-    filler = encoder.filler(batch_size=2, packing=True)
+    filler = encoder.collate([[], []], packed=True)
     assert filler.is_pad_only and not batch.is_pad_only and len(filler.x) == 256
 
 

@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from ...conversation import Media, ToolCall, Turn
-from ...tokenization import TextTokenizer
+from ....conversation import Media, ToolCall, Turn
+from ....tokenization import TextTokenizer
 from .probing import any_of
 
 _BREAK, _KEEP = "\ufdd0", "\ufdd1"  # _BREAK + _KEEP stands for a _BREAK that the data itself holds
@@ -25,6 +25,7 @@ _BREAK, _KEEP = "\ufdd0", "\ufdd1"  # _BREAK + _KEEP stands for a _BREAK that th
 class EscapingTokenizer:
     def __init__(self, tokenizer: Any, control_tokens: Collection[str], also_break: Collection[str]) -> None:
         self._tokenizer = TextTokenizer(tokenizer)
+        self.definition = self._tokenizer.definition
         self.control = any_of(control_tokens)
         self._control_tokens = sorted(control_tokens)
         self._needs_escape = any_of({*control_tokens, *also_break, _BREAK})

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...conversation import Media, Turn
-from ...errors import DataError, UserError
+from ....conversation import Media, Turn
+from ....errors import DataError, UserError
 from . import probing
 from .escaping import EscapingTokenizer
 from .probing import any_of
@@ -49,6 +49,12 @@ class ChatTemplate:
         self._is_control = np.zeros(max(len(tokenizer), max(added.values(), default=0) + 1), bool)
         self._is_control[[added[token] for token in control]] = True
         self._decode = tokenizer.decode
+        #: All that decides the ids of a text, by the names that users know.
+        self.length_settings = {
+            "tokenizer": (self.tokenizer.definition, named),
+            "chat template": render and render.owner.chat_template,
+            "template_kwargs": render and render.options,
+        }
         self._lead_ids: dict[str, list[int]] = {}
         if traits:
             self._openers, self._end_tokens = any_of(traits.openers), any_of(traits.end_tokens)

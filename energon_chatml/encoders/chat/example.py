@@ -1,6 +1,6 @@
-"""Any sample type that we know, as a conversation with its media."""
+"""Any sample type that we know, as an `Example`: a conversation with its media."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.energon import CaptioningSample, TextSample, VQASample
@@ -28,6 +28,19 @@ class Video:
 
 
 MediaItem = Picture | Video | Recording
+
+
+@dataclass(slots=True)
+class Example:
+    """One sample, whatever its type or dialect, before it is tokenized."""
+
+    conversation: Conversation
+    #: In the order in which they appear in the conversation, still encoded.
+    media: list[MediaItem] = field(default_factory=list)
+    #: The columns that `convert --keep` stored.
+    meta: dict[str, Any] = field(default_factory=dict)
+    #: The name of the dataset's folder.
+    dataset: str = ""
 
 
 def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:

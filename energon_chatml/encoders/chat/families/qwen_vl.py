@@ -1,4 +1,4 @@
-"""The tuned media path of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the processor's results without calling it."""
+"""The tuned model family of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the processor's results without calling it."""
 
 import importlib
 import math
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...conversation import Media
-from ...errors import DataError, UserError
-from ...media.images import Picture
-from ...media.nested import map_items
-from ..pixels import PixelSettings
-from ..transport import allocate, outbound
-from .inputs import MediaItem, Video
-from .media_path import Expansion, MediaPath
+from ....conversation import Media
+from ....errors import DataError, UserError
+from ....media.images import Picture
+from ....media.nested import map_items
+from ...pixels import PixelSettings
+from ...transport import allocate, outbound
+from ..example import MediaItem, Video
+from .base import Expansion, ModelFamily
 
 Grid = tuple[int, int, int]  # patches along time, height and width
 
@@ -23,7 +23,7 @@ _GENERATIONS = {"Qwen2VLProcessor": 2, "Qwen2_5_VLProcessor": 2.5, "Qwen3VLProce
 _MAX_ASPECT_RATIO = 200  # the processor's own limit
 
 
-class QwenVLPath(MediaPath):
+class QwenVL(ModelFamily):
     has_mrope = True
 
     @staticmethod
@@ -51,6 +51,15 @@ class QwenVLPath(MediaPath):
         self._smart_resize = importlib.import_module(type(images).__module__).smart_resize
         self._pixel_range = self._find_pixel_range(images)
         self._wrapped_video = f"<|vision_start|>{processor.video_token}<|vision_end|>"
+
+    def length_settings(self) -> dict[str, Any]:
+        return {
+            "pixel budget": self._pixel_range,
+            "processor": (self._generation, self._patch, self._merge, self._video_processor.to_dict()),
+        }
+
+    def patch_counts(self, media: list[MediaItem]) -> list[int]:
+        return [rows * columns for steps, rows, columns in map(self.grid, media) for _ in range(steps)]
 
     def grid(self, item: Any) -> Grid:
         picture = item.frames[0] if isinstance(item, Video) else item

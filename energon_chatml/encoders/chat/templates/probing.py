@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...conversation import ToolCall, Turn
-from ...errors import DataError, UserError
+from ....conversation import ToolCall, Turn
+from ....errors import DataError, UserError
 from .rendering import Renderer
 
 # Words that no template holds, so that each can be found in the rendered text.

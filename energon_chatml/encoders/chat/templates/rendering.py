@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...conversation import Turn
-from ...errors import DataError
+from ....conversation import Turn
+from ....errors import DataError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from ..encoders.base import BaseEncoder
 from ..errors import import_extra
-from .loader import TrainingLoader, build_data_loader
-from .plan import EmptySplitError
+from ..loading.loader import TrainingLoader, build_data_loader
+from ..loading.plan import EmptySplitError
 
 if TYPE_CHECKING:
     from lightning import LightningDataModule

@@ -1,4 +1,4 @@
-"""The general media path, which calls whatever Hugging Face processor it is given.
+"""The general model family, which calls whatever Hugging Face processor it is given.
 
 The processor sees only the placeholders of a sample, never users' text. To learn their tokens before
 anything is decoded, it is first called on media of the same shapes that hold no pixels.
@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...conversation import Media, Turn
-from ...errors import DataError, UserError
-from ...media.audio import Recording
-from ...media.images import Picture
-from ...media.nested import map_items
-from ..transport import allocate, outbound
-from .inputs import MediaItem, Video
-from .media_path import Expansion, MediaPath
-from .probing import ASK, REPLY, any_of
-from .template import ChatTemplate
+from ....conversation import Media, Turn
+from ....errors import DataError, UserError
+from ....media.audio import Recording
+from ....media.images import Picture
+from ....media.nested import map_items
+from ...transport import allocate, outbound
+from ..example import MediaItem, Video
+from ..templates.probing import ASK, REPLY, any_of
+from ..templates.template import ChatTemplate
+from .base import Expansion, ModelFamily
 
 _CACHED_EXPANSIONS = 4096
 
 
-class AnyProcessorPath(MediaPath):
+class GeneralFamily(ModelFamily):
     def __init__(self, processor: Any, template: ChatTemplate) -> None:
         self._processor = processor
         self._separator = processor.tokenizer.eos_token
@@ -53,6 +53,9 @@ class AnyProcessorPath(MediaPath):
         )
         for kind in self.placeholders:
             self._learn_from_probe(kind, rendered[kind], template)
+
+    def length_settings(self) -> dict[str, Any]:
+        return {"processor": self._processor.to_json_string()}
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         prompt = self._prompt(text)

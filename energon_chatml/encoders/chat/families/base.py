@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...conversation import Media
-from ...errors import DataError
-from ...media.images import Picture
-from .inputs import MediaItem, Video
+from ....conversation import Media
+from ....errors import DataError
+from ....media.images import Picture
+from ..example import MediaItem, Video
 
 
 class Expansion(NamedTuple):
@@ -21,7 +21,7 @@ class Expansion(NamedTuple):
     context: str = ""
 
 
-class MediaPath:
+class ModelFamily:
     #: The token that the template renders for each kind of media that the model takes.
     placeholders: dict[Media, str]
     #: Whether the model has three position axes (M-RoPE).
@@ -31,6 +31,14 @@ class MediaPath:
 
     def __init__(self) -> None:
         self.placeholders = {}
+
+    def length_settings(self) -> dict[str, Any]:
+        """All that decides the media's tokens, by the names that users know."""
+        return {}
+
+    def patch_counts(self, media: list[MediaItem]) -> list[int]:
+        """The patches of each image or group of frames that the vision tower attends over, for its cost."""
+        return []
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         """Work out the media's tokens from their headers."""

@@ -1,0 +1,95 @@
+"""Rows of sequences as the arrays that every layout starts from."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...batches import Batch
+from ...transport import outbound
+from ..families.base import ModelFamily
+from ..sequences import TokenSequence
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Geometry:
+    seq_length: int
+    pad_multiple: int
+    pad_id: int
+    #: 1 where labels are shifted: a sequence's last token is then no input, and its first no label.
+    shift: int
+
+    def padded_length(self, sequence: TokenSequence) -> int:
+        return -(-(len(sequence.ids) - self.shift) // self.pad_multiple) * self.pad_multiple
+
+
+class Rows:
+    """Rows of sequences as [rows, width] arrays. A row's unused end is a segment of its own."""
+
+    def __init__(
+        self, rows: list[list[TokenSequence]], width: int, geometry: Geometry, family: ModelFamily
+    ) -> None:
+        shape, shift = (len(rows), width), geometry.shift
+        self.inputs = np.full(shape, geometry.pad_id, np.int64)
+        self.targets = self.inputs.copy()
+        self.trained = np.zeros(shape, bool)
+        self.is_token = np.zeros(shape, bool)
+        self.positions = np.empty(shape, np.int64)
+        #: For each row, each segment's length without and with its padding.
+        self.segments: list[list[tuple[int, int]]] = [[] for _ in rows]
+        self._family = family
+        self._with_media: list[tuple[int, slice, TokenSequence]] = []
+        counting = np.arange(width)
+        for row, sequences in enumerate(rows):
+            start = 0
+            for sequence in sequences:
+                length, padded = len(sequence.ids) - shift, geometry.padded_length(sequence)
+                cells = slice(start, start + length)
+                self.inputs[row, cells] = sequence.ids[:length]
+                self.targets[row, cells] = sequence.ids[shift:]
+                self.trained[row, cells] = sequence.trained[shift:]
+                self.trained[row, start] &= bool(shift)  # or the sample before would have to predict it
+                self.is_token[row, cells] = True
+                self.positions[row, start : start + padded] = counting[:padded]
+                self.segments[row].append((length, padded))
+                if sequence.media:
+                    self._with_media.append((row, cells, sequence))
+                start += padded
+            if start < width:
+                self.positions[row, start:] = counting[: width - start]
+                self.segments[row].append((width - start, width - start))
+
+    def model_positions(self) -> np.ndarray:
+        """[rows, width], or [3, rows, width] for M-RoPE."""
+        if not self._family.has_mrope:
+            return self.positions
+        positions = np.stack([self.positions] * 3)
+        for row, cells, sequence in self._with_media:
+            positions[:, row, cells] = self._family.positions(sequence.ids, sequence.media)[
+                :, : cells.stop - cells.start
+            ]
+        return positions
+
+    def labels(self) -> np.ndarray:
+        return np.where(self.trained, self.targets, IGNORED_LABEL)
+
+    def media(self, *, keep_empty: bool) -> dict[str, torch.Tensor]:
+        tensors = self._family.collate([sequence.decoded for _, _, sequence in self._with_media])
+        return {name: tensor for name, tensor in tensors.items() if keep_empty or len(tensor)}
+
+    def token_types(self) -> dict[str, np.ndarray]:
+        return self._family.token_types(self.inputs)
+
+
+def as_batch(**values: Any) -> Batch:
+    return Batch(
+        (name, outbound(value) if isinstance(value, np.ndarray) else value) for name, value in values.items()
+    )
+
+
+def boundaries(lengths: Any) -> np.ndarray:
+    return np.array([0, *itertools.accumulate(lengths)], np.int32)

@@ -1,0 +1,67 @@
+"""What encoders make of samples: the items that are planned, packed and decoded."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._energon.names import tags_of
+from ..flavors.parts import place_of
+
+
+class Origin(NamedTuple):
+    """Where a sample comes from."""
+
+    #: The name of the dataset's folder.
+    dataset: str = ""
+    shard: str = "sample"
+    key: str = ""
+    #: The `subflavors` (Energon 8: `tags`) that a blend gives to the dataset.
+    tags: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, sample: Any) -> "Origin":
+        if not sample.__sources__:
+            return cls(key=sample.__key__, tags=tags_of(sample))
+        source = sample.__sources__[0]
+        dataset = os.path.basename(str(source.dataset_path).rstrip("/"))
+        return cls(dataset, source.shard_name, sample.__key__, tags_of(sample))
+
+    @property
+    def place(self) -> str:
+        place = place_of(self.shard, self.key)
+        return f"{self.dataset}/{place}" if self.dataset else place
+
+
+class Size(NamedTuple):
+    """All that the planner knows of an item."""
+
+    #: The cells that it takes in a packed row, padding included. Unpacked, the length of its longest row.
+    width: int = 1
+    tokens: int = 0
+    trained_tokens: int = 0
+    media_tokens: int = 0
+    #: The sum of the squared lengths of its sequences, which is what attention costs.
+    squared_tokens: float = 0
+    #: The patches that the vision tower sees, and the sum of their squared counts in each image.
+    patches: int = 0
+    squared_patches: float = 0
+    #: Items of different kinds never share a batch.
+    kind: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class Item:
+    """The unit that is planned and packed. It is never parted. A sample gives one or several."""
+
+    #: Energon saves an item in a checkpoint by these two.
+    __key__: str = ""
+    __restore_key__: Any = ()
+    origin: Origin = Origin()
+    #: How the sample was changed but kept, as pairs of a reason and a message. They are counted.
+    notes: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def media_bytes(self) -> int:
+        """The size of the encoded media that it holds."""
+        return 0
