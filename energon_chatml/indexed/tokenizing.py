@@ -1,10 +1,8 @@
 """`tokenize`: text rows to the .bin and .idx files that Megatron-LM's preprocess_data.py would write."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -15,8 +13,10 @@ from ..jobs.rejects import RowCounts
 from ..jobs.run import count_rows, run_tasks
 from ..jobs.tasks import plan_tasks
 from ..sources import Paths, find_sources
+from ..storage import PathName, as_path
 from .documents import DocumentEncoder, load_tokenizer
-from .pieces import Pair, WritePieces
+from .pairs import pair_for
+from .pieces import WritePieces
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TokenizeSummary(RowCounts):
 
 def tokenize(
     sources: Paths,
-    output_prefix: str | os.PathLike[str],
+    output_prefix: PathName,
     *,
     tokenizer: Any,
     json_keys: Sequence[str] = ("text",),
@@ -45,15 +45,16 @@ def tokenize(
     keys = [json_keys] if isinstance(json_keys, str) else list(dict.fromkeys(json_keys))
     if not keys or any("/" in key for key in keys):
         raise UserError(f"The JSON keys are {keys}. Give at least one, and none with a slash.")
-    if os.fspath(output_prefix).endswith("/") or not Path(output_prefix).name:
+    prefix = as_path(output_prefix)
+    if str(output_prefix).rpartition("/")[2] in ("", ".", "..") or not prefix.name:
         raise UserError(
             f"The output prefix {output_prefix} must end in the start of a file name, as in out/web."
         )
-    prefix = Path(os.path.abspath(os.path.expanduser(output_prefix)))
-    journal = Journal(prefix.with_name(f".{prefix.name}.energon-chatml"), Path(f"{prefix}_rejects.jsonl"))
+    rejects_path = prefix.with_name(f"{prefix.name}_rejects.jsonl")
+    journal = Journal(prefix.with_name(f".{prefix.name}.energon-chatml"), rejects_path)
     found = find_sources(sources, columns=[key.lower() for key in keys], ignore=[journal.rejects_path])
     encoder = DocumentEncoder(load_tokenizer(tokenizer), append_eod=append_eod, special_tokens=special_tokens)
-    pairs = [Pair(key, place, prefix, encoder.dtype, journal) for place, key in enumerate(keys)]
+    pairs = [pair_for(key, place, prefix, encoder.dtype, journal) for place, key in enumerate(keys)]
     outputs = [path for pair in pairs for path in (pair.idx_path, pair.bin_path)]
     settings = {
         "list of keys": keys,
@@ -63,7 +64,7 @@ def tokenize(
     }
     way_out = f"Choose another prefix, or delete {prefix}_* and {journal.folder} to start again."
     with journal.running(
-        found, settings, outputs=lambda: list(filter(Path.exists, outputs)), way_out=way_out
+        found, settings, outputs=lambda: [path for path in outputs if path.exists()], way_out=way_out
     ):
         if summary := journal.summary(TokenizeSummary):
             return summary

@@ -1,18 +1,20 @@
 """What a job has done so far, kept in a folder of its own, so that a rerun skips it."""
 
 import contextlib
-import errno
-import fcntl
+import fnmatch
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
+from .. import storage
 from ..errors import UserError
 from ..sources import Source
-from .files import whole_file
+from ..storage import AnyPath
+from .locks import lock_at
 
 T = TypeVar("T")
 
@@ -34,46 +36,52 @@ class _Ending(msgspec.Struct):
 
 
 class Journal:
-    """The folder holds job.json, then the tasks' receipts and working files, and at last ending.json."""
+    """The folder holds job.json, then the tasks' receipts and working files, and at last ending.json.
 
-    def __init__(self, folder: Path, rejects_path: Path) -> None:
+    It may be on a file system or in a bucket.
+    """
+
+    def __init__(self, folder: AnyPath, rejects_path: AnyPath) -> None:
         self.folder = folder
         self.rejects_path = rejects_path
+        self._lock = lock_at(folder / "lock")
 
-    def task_file(self, number: int, suffix: str) -> Path:
+    def task_file(self, number: int, suffix: str) -> AnyPath:
         return self.folder / f"{number:06d}.{suffix}"
 
-    def writing(self, path: Path) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def writing(self, path: AnyPath) -> Iterator[BinaryIO]:
         """Like `whole_file`. What a killed writer leaves behind is in the journal, which is swept."""
-        return whole_file(path, scratch=self.folder)
+        with storage.whole_file(path, scratch=self.folder) as file:
+            yield file
+            self._lock.confirm()
 
-    def write(self, path: Path, data: bytes) -> None:
+    def write(self, path: AnyPath, data: bytes) -> None:
         with self.writing(path) as file:
             file.write(data)
 
-    def sizes(self, paths: Iterable[Path]) -> dict[str, int]:
-        return {os.path.relpath(path, self.folder): path.stat().st_size for path in paths}
+    def sizes(self, paths: Iterable[AnyPath]) -> dict[str, int]:
+        paths = list(paths)
+        found = storage.for_each_file(storage.file_info, paths)
+        return {self._name(path): info.size for path, info in zip(paths, found, strict=True)}
 
     def keep(self, receipt: Receipt) -> None:
         self.write(self.task_file(receipt.number, "receipt"), msgspec.json.encode(receipt))
 
     def receipt(self, number: int) -> Receipt | None:
-        receipt = _read(self.task_file(number, "receipt"), Receipt)
-        with contextlib.suppress(FileNotFoundError):
-            if receipt and all((self.folder / name).stat().st_size >= n for name, n in receipt.files.items()):
-                return receipt
-        return None
+        """The receipt of a task that an earlier run finished."""
+        return self._earlier_receipts.get(number)
 
-    def end(self, summary: Any, files: Iterable[Path]) -> None:
+    def end(self, summary: Any, files: Iterable[AnyPath]) -> None:
         """Record the result, with no absolute path, so that the output can be moved or compared."""
-        ending = _Ending(list(self.sizes(files)), {**msgspec.to_builtins(summary), "rejects_path": None})
+        ending = _Ending(list(map(self._name, files)), {**msgspec.to_builtins(summary), "rejects_path": None})
         self.write(self.folder / "ending.json", msgspec.json.encode(ending))
         self._sweep("[0-9]*")
 
     def summary(self, summary_type: type[T]) -> T | None:
         """What `end` was given, if the job has ended and all its files are still there."""
         ending = _read(self.folder / "ending.json", _Ending)
-        if ending is None or not all((self.folder / name).exists() for name in ending.files):
+        if ending is None or not self._file_check()(dict.fromkeys(ending.files, 0)):
             return None
         self._sweep("[0-9]*")
         return msgspec.convert({**ending.summary, "rejects_path": str(self.rejects_path)}, summary_type)
@@ -84,58 +92,79 @@ class Journal:
         sources: Sequence[Source],
         settings: dict[str, Any],
         *,
-        outputs: Callable[[], list[Path]],
+        outputs: Callable[[], Sequence[AnyPath]],
         way_out: str,
     ) -> Iterator[None]:
         """Start the job or take it up again. `outputs` lists the existing files that the job could write."""
         job_path = self.folder / "job.json"
-        taken = outputs() + [path for path in [self.rejects_path] if path.exists()]
-        if taken and not job_path.exists():
+        taken = [*outputs(), *(path for path in [self.rejects_path] if path.is_file())]
+        if taken and not job_path.is_file():
             raise UserError(f"{taken[0]} exists, and this job didn't write it, so it stays. {way_out}")
         self.folder.mkdir(parents=True, exist_ok=True)
-        inputs = [(os.fsencode(s.path).decode(errors="backslashreplace"), s.stamp) for s in sources]
-        job = msgspec.json.decode(msgspec.json.encode({"settings": settings, "sources": inputs}))
-        with self._lock():
-            earlier = _read(job_path, dict)
-            if earlier != job:
-                if earlier and (self._holds_work() or outputs()):
-                    raise UserError(f"An earlier run wrote here, and {_difference(earlier, job)}. {way_out}")
+        job = _describe(sources, settings)
+
+        def refusal(earlier: dict[str, Any]) -> UserError:
+            return UserError(f"An earlier run wrote here, and {_difference(earlier, job)}. {way_out}")
+
+        if self._lock.may_be_in_use() and (earlier := _read(job_path, dict)) and earlier != job:
+            raise refusal(earlier)
+        with self._lock.held():
+            self._sweep(".*.unfinished")
+            if (earlier := _read(job_path, dict)) != job:
+                if earlier and (self._matching("*.receipt") or outputs()):
+                    raise refusal(earlier)
                 self._sweep("[0-9]*", "ending.json")
                 self.write(job_path, msgspec.json.encode(job))
             try:
                 yield
             finally:
-                self._sweep(".*.unfinished")
+                if not isinstance(self.folder, storage.RemotePath):  # a bucket holds only whole files
+                    self._sweep(".*.unfinished")
 
     def abandon(self) -> None:
         """Forget the tasks done, so that the next run may have other input and settings."""
         self._sweep("[0-9]*")
 
-    def _holds_work(self) -> bool:
-        return any(self.folder.glob("*.receipt"))
+    @functools.cached_property
+    def _earlier_receipts(self) -> dict[int, Receipt]:
+        are_there = self._file_check()
+        receipts = storage.for_each_file(lambda path: _read(path, Receipt), self._matching("*.receipt"))
+        return {receipt.number: receipt for receipt in receipts if receipt and are_there(receipt.files)}
+
+    def _file_check(self) -> Callable[[Mapping[str, int]], bool]:
+        """Tells whether files have at least the given sizes. Each folder is listed once for all of them."""
+        listing = functools.cache(lambda folder: storage.list_files(self.folder / folder))
+
+        def size_of(name: str) -> int:
+            info = listing(posixpath.dirname(name)).get(posixpath.basename(name))
+            return info.size if info else -1
+
+        return lambda files: all(size_of(name) >= size for name, size in files.items())
+
+    def _name(self, path: AnyPath) -> str:
+        return os.path.relpath(f"/{path}", f"/{self.folder}")
+
+    def _matching(self, *patterns: str) -> list[AnyPath]:
+        names = storage.list_files(self.folder)
+        return [self.folder / name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
     def _sweep(self, *patterns: str) -> None:
-        for pattern in patterns:
-            for path in self.folder.glob(pattern):
-                path.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
-        with open(self.folder / "lock", "wb") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # some cluster file systems have no locks, and we go on without
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise UserError(f"Another run is writing to {self.folder.parent}. Wait for it.") from None
-            self._sweep(".*.unfinished")
-            yield
+        if paths := self._matching(*patterns):
+            self._lock.confirm()
+            storage.delete_all(paths)
 
 
-def _read(path: Path, kind: type[T]) -> T | None:
+def _read(path: AnyPath, kind: type[T]) -> T | None:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave an empty file
         return None
+
+
+def _describe(sources: Sequence[Source], settings: dict[str, Any]) -> dict[str, Any]:
+    """The job as it would be read back from job.json."""
+    inputs = [(os.fsencode(str(s.path)).decode(errors="backslashreplace"), s.stamp) for s in sources]
+    return msgspec.json.decode(msgspec.json.encode({"settings": settings, "sources": inputs}))
 
 
 def _difference(earlier: dict[str, Any], job: dict[str, Any]) -> str:

@@ -4,11 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from tqdm import tqdm
 
 from ..errors import UserError
+from ..storage import AnyPath, for_each_file
 from .cluster import run_on_ray
 from .journal import Journal, Receipt
 from .local import available_cores, run_locally
@@ -16,7 +16,7 @@ from .rejects import RowCounts, Rows
 from .tasks import Task
 
 #: Does one task, and returns the files that it wrote. It must be picklable.
-Work = Callable[[Rows], Iterable[Path]]
+Work = Callable[[Rows], Iterable[AnyPath]]
 
 
 def run_tasks(
@@ -64,11 +64,11 @@ def run_tasks(
 def count_rows(receipts: Sequence[Receipt], journal: Journal) -> RowCounts:
     """Gather the rejects into one file. If no row was written, raise and forget the job."""
     reasons: Counter[str] = Counter()
+    for receipt in receipts:
+        reasons.update(receipt.rejected_by_reason)
+    lists = [journal.task_file(r.number, "rejects") for r in receipts if r.rejected_by_reason]
     with journal.writing(journal.rejects_path) as file:
-        for receipt in receipts:
-            reasons.update(receipt.rejected_by_reason)
-            if receipt.rejected_by_reason:
-                file.write(journal.task_file(receipt.number, "rejects").read_bytes())
+        file.writelines(for_each_file(lambda path: path.read_bytes(), lists))
     read, written = sum(r.read for r in receipts), sum(r.written for r in receipts)
     counts = RowCounts(read, written, dict(reasons.most_common()), str(journal.rejects_path))
     if not written:
@@ -84,7 +84,10 @@ def count_rows(receipts: Sequence[Receipt], journal: Journal) -> RowCounts:
 
 def _perform(work: Work, journal: Journal, task: Task) -> Receipt:
     if not journal.folder.is_dir():
-        raise UserError(f"A worker can't see {journal.folder.parent}. Write to a file system that all share.")
+        raise UserError(
+            f"A worker can't see {journal.folder.parent}. Write to a file system that all nodes share, or to "
+            "a bucket for which they all have the endpoint and credentials."
+        )
     rows = Rows(task)
     files = list(work(rows))
     if rows.rejects:

@@ -7,10 +7,10 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError
+from ..storage import ReadablePath
 from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, row_too_long
 from .json_lines import parse_json, read_json_lines
 from .opening import OpenFile, format_of
@@ -22,7 +22,7 @@ _LINE = re.compile(r"^[ \t]*\S.*", re.MULTILINE)
 _scan = json.JSONDecoder(strict=False).raw_decode
 
 
-def read_json(path: Path, file: OpenFile) -> Iterator[Batch]:
+def read_json(path: ReadablePath, file: OpenFile) -> Iterator[Batch]:
     """The content decides between lines and a document, since both go by the name .json."""
     if _is_json_lines(file.head, named_lines=format_of(path) != ".json"):
         return read_json_lines(path, file)
@@ -53,7 +53,7 @@ def _is_object_or_list(line: str) -> bool:
 class _Window:
     """The part of a text that is being read. It grows only to hold a row that is longer than it."""
 
-    def __init__(self, path: Path, stream: IO[str]) -> None:
+    def __init__(self, path: ReadablePath, stream: IO[str]) -> None:
         self.path, self.stream = path, stream
         self.text, self.at, self.line = "", 0, 1
 

@@ -1,4 +1,4 @@
-"""Files on a local disk or in object storage, behind one small interface.
+"""Files on a local disk, in object storage or inside an archive, behind one small interface.
 
 `as_path` gives a `pathlib.Path` or a `RemotePath`, which has the few methods of `Path` that we use. The
 functions here take either. Everything may be called from any thread, and after a fork.
@@ -6,11 +6,13 @@ functions here take either. Everything may be called from any thread, and after 
 
 from .files import (
     AnyPath,
-    FileInfo,
     PathName,
+    ReadablePath,
     as_path,
+    delete_all,
     energon_name,
     file_info,
+    for_each_file,
     is_remote,
     list_files,
     naming,
@@ -18,6 +20,7 @@ from .files import (
     whole_file,
     write_whole,
 )
+from .paths import FileInfo, VirtualPath
 from .remote import RemotePath, StorageError
 from .threads import in_flight
 
@@ -25,11 +28,15 @@ __all__ = [
     "AnyPath",
     "FileInfo",
     "PathName",
+    "ReadablePath",
     "RemotePath",
     "StorageError",
+    "VirtualPath",
     "as_path",
+    "delete_all",
     "energon_name",
     "file_info",
+    "for_each_file",
     "in_flight",
     "is_remote",
     "list_files",

@@ -5,16 +5,23 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeVar, cast
 
 from ..errors import UserError
-from .remote import FileInfo, RemotePath
+from .paths import FileInfo, VirtualPath
+from .remote import RemotePath
+from .threads import in_flight
 
 AnyPath = Path | RemotePath
+#: What can be read: those, and the members of archives.
+ReadablePath = Path | VirtualPath
 #: What users may name a file with.
 PathName = str | os.PathLike[str] | RemotePath
+
+F = TypeVar("F", bound=ReadablePath)
+T = TypeVar("T")
 
 UNFINISHED = ".unfinished"
 # pathlib turns s3://bucket into s3:/bucket.
@@ -46,7 +53,7 @@ def as_path(name: object) -> AnyPath:
             f"{text.partition('?')[0]} is neither a local path, s3://BUCKET/PATH nor msc://PROFILE/PATH. "
             "For other storage, make a multi-storage-client profile. A file on the web must be downloaded."
         )
-    path = RemotePath(f"{scheme}://{place}", "") / key
+    path = RemotePath(key="", root=f"{scheme}://{place}") / key
     if scheme == "msc":
         client, key = path.resolve_client()
         if local := client.get_posix_path(key):
@@ -67,25 +74,25 @@ def energon_name(name: object) -> str:
     return f"msc://{client.profile}/{key}"
 
 
-def read_range(path: AnyPath, start: int, size: int) -> bytes:
+def read_range(path: ReadablePath, start: int, size: int) -> bytes:
     """In one request. As from any file, the result is shorter than `size` if the file ends first."""
-    if isinstance(path, RemotePath):
+    if isinstance(path, VirtualPath):
         return path.read_range(start, size)
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(size)
 
 
-def file_info(path: AnyPath) -> FileInfo:
-    return path.info() if isinstance(path, RemotePath) else _local_info(path.stat())
+def file_info(path: ReadablePath) -> FileInfo:
+    return path.info() if isinstance(path, VirtualPath) else _local_info(path.stat())
 
 
-def list_files(folder: AnyPath, *, recursive: bool = False) -> dict[str, FileInfo]:
+def list_files(folder: ReadablePath, *, recursive: bool = False) -> dict[str, FileInfo]:
     """The files in `folder`, by their paths from it. A bucket answers with 1,000 to a request.
 
     A folder that isn't there has none.
     """
-    if isinstance(folder, RemotePath):
+    if isinstance(folder, VirtualPath):
         return folder.list_files(recursive=recursive)
     found = {}
     for path in folder.glob("**/*" if recursive else "*"):
@@ -119,6 +126,17 @@ def whole_file(path: AnyPath, *, scratch: AnyPath | None = None) -> Iterator[Bin
 def write_whole(path: AnyPath, data: bytes) -> None:
     with whole_file(path) as file:
         file.write(data)
+
+
+def delete_all(paths: Iterable[AnyPath]) -> None:
+    """Those that are gone already are no error."""
+    list(for_each_file(lambda path: path.unlink(missing_ok=True), paths))
+
+
+def for_each_file(function: Callable[[F], T], paths: Iterable[F]) -> Iterator[T]:
+    """Like `map`, but with several requests in flight if the files are in a bucket."""
+    paths = list(paths)
+    return in_flight(function, paths) if paths and isinstance(paths[0], RemotePath) else map(function, paths)
 
 
 def unfinished_name(folder: Path) -> Path:

@@ -1,11 +1,18 @@
 """A file object over anything that can be read by ranges."""
 
 import io
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import IO
 
+from .threads import in_flight
 
-class RangeReader(io.RawIOBase, IO[bytes]):  # type: ignore[misc]
+# One connection to a bucket is slow, so a long range is fetched in pieces of this size, side by side.
+_REQUEST_BYTES = 8 << 20
+
+
+class RangeReader(io.RawIOBase, IO[bytes]):
     """Each read is one call of `read_range(start, size)`."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
@@ -20,6 +27,22 @@ class RangeReader(io.RawIOBase, IO[bytes]):  # type: ignore[misc]
             return file.read(size)
 
         return cls(read_range, file.seek(0, io.SEEK_END))
+
+    @classmethod
+    def joining(cls, read_part: Callable[[int, int, int], bytes], sizes: Sequence[int]) -> "RangeReader":
+        """Parts of the given sizes as one file. `read_part(number, start, size)` reads a range of one."""
+        starts = [0, *accumulate(sizes)]
+
+        def read_range(start: int, size: int) -> bytes:
+            end, ranges = start + size, []
+            while start < end:
+                number = bisect_right(starts, start) - 1
+                length = min(end, starts[number + 1], start + _REQUEST_BYTES) - start
+                ranges.append((number, start - starts[number], length))
+                start += length
+            return b"".join(in_flight(lambda where: read_part(*where), ranges))
+
+        return cls(read_range, starts[-1])
 
     def readable(self) -> bool:
         return True

@@ -4,18 +4,14 @@ That library's configuration gives the endpoints and credentials. We hold only U
 """
 
 import contextlib
-import errno
-import io
-import os
-import posixpath
 import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import IO, TYPE_CHECKING, BinaryIO, Literal, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from ..errors import UserError
+from .paths import FileInfo, VirtualPath
 from .ranges import RangeReader
 
 if TYPE_CHECKING:
@@ -25,64 +21,26 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ATTEMPTS = 3
-_READ_AHEAD_BYTES = 8 << 20
 
 
 class StorageError(OSError):
     """A request failed on every attempt. This says nothing about the data, so no row is blamed for it."""
 
 
-class FileInfo(NamedTuple):
-    size: int
-    #: Changes when the content does: it holds an object's ETag, or a local file's time of modification.
-    stamp: str
-
-
-@dataclass(frozen=True, order=True)
-class RemotePath:
-    """An object, or the objects under a prefix. It is no `os.PathLike`, so it never becomes a local name."""
+@dataclass(frozen=True)
+class RemotePath(VirtualPath):
+    """An object, or the objects under a prefix."""
 
     #: s3://BUCKET or msc://PROFILE
     root: str
-    #: Has no slash at either end.
-    key: str
 
     def __str__(self) -> str:
         return f"{self.root}/{self.key}" if self.key else self.root
-
-    def __truediv__(self, name: str) -> "RemotePath":
-        return RemotePath(self.root, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self.key)
-
-    @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.key).suffix
-
-    @property
-    def parent(self) -> "RemotePath":
-        return self / ".."
-
-    def with_name(self, name: str) -> "RemotePath":
-        return self.parent / name
-
-    def with_suffix(self, suffix: str) -> "RemotePath":
-        return self.with_name(PurePosixPath(self.name).with_suffix(suffix).name)
-
-    def is_file(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return self._request("look up", lambda client, key: client.info(key, strict=False)).type == "file"
-        return False
 
     def is_dir(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
             return bool(self._request("look up", lambda client, key: client.info(key and f"{key}/")))
         return False
-
-    def exists(self) -> bool:
-        return self.is_file() or self.is_dir()
 
     def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
         """A bucket has no folders to make."""
@@ -90,10 +48,6 @@ class RemotePath:
     def unlink(self, missing_ok: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError) if missing_ok else contextlib.nullcontext():
             self._request("delete", lambda client, key: client.delete(key))
-
-    def open(self, mode: Literal["rb"], buffering: int = _READ_AHEAD_BYTES) -> BinaryIO:
-        """A seekable file that asks for `buffering` bytes at a time."""
-        return io.BufferedReader(RangeReader(self.read_range, self.info().size), buffering)
 
     def read_bytes(self) -> bytes:
         return bytes(self._request("read", lambda client, key: client.read(key)))
@@ -121,7 +75,10 @@ class RemotePath:
         self._request("write", send)
 
     def info(self) -> FileInfo:
-        return _info(self._request("look up", lambda client, key: client.info(key, strict=False)))
+        item = self._request("look up", lambda client, key: client.info(key, strict=False))
+        if item.type != "file":
+            raise self.missing()
+        return _info(item)
 
     def list_files(self, *, recursive: bool) -> dict[str, FileInfo]:
         def listing(client: "StorageClient", key: str) -> dict[str, FileInfo]:
@@ -160,7 +117,7 @@ class RemotePath:
             try:
                 return call(client, key)
             except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+                raise self.missing() from None
             except PermissionError:
                 raise StorageError(f"{self}: no permission to {verb} it. Check the credentials.") from None
             except (RetryableError, RuntimeError) as error:

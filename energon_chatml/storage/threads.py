@@ -21,4 +21,5 @@ def in_flight(function: Callable[[T], R], items: Iterable[T], ahead: int = 32) -
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        # At a normal end no thread is left, so the caller may fork. An error waits for no request.
+        pool.shutdown(wait=not waiting, cancel_futures=True)

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from energon_chatml.errors import DataError, UserError
-from energon_chatml.sources import batches, find_sources, json_document, json_lines, parquet, tables
+from energon_chatml.sources import batches, find_sources, json_document, lines, parquet, tables
 
 ROWS = [
     {"image": "a.jpg", "caption": 'He said, "hi"; then\nleft.'},
@@ -64,10 +64,10 @@ SAVED = {
 @pytest.mark.parametrize("gzipped", [False, True])
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, gzipped):
-    text, lines = SAVED[name]
+    text, numbers = SAVED[name]
     path = tmp_path / (name + ".gz" * gzipped)
     path.write_bytes(gzip.compress(text.encode()) if gzipped else text.encode())
-    assert read(path) == list(zip(lines, ROWS, strict=True))
+    assert read(path) == list(zip(numbers, ROWS, strict=True))
 
 
 def random_value(rng, depth=0):
@@ -79,7 +79,7 @@ def random_value(rng, depth=0):
 
 @pytest.mark.parametrize("window", [1, 7, 64, 1000])
 def test_rows_survive_any_cut_between_batches(tmp_path, monkeypatch, window):
-    for module in (batches, json_document, json_lines, parquet):
+    for module in (batches, json_document, lines, parquet):
         monkeypatch.setattr(module, "BATCH_BYTES", window)
     rng = random.Random(window)
     rows = [{"v": random_value(rng)} for _ in range(200)]
@@ -111,8 +111,8 @@ def test_damage_is_a_rejected_row_or_a_message(tmp_path, name):
 
 
 def test_a_bad_line_costs_only_itself(tmp_path):
-    lines = [b'{"a": ', b'{"a": NaN}', b'{"a": "\xe9"}', b'{"a": "\\ud83d"}', b"[" * 100_000, b'{"a": 1}']
-    (tmp_path / "a.jsonl").write_bytes(b"\n".join([lines[0], *lines]))
+    saved = [b'{"a": ', b'{"a": NaN}', b'{"a": "\xe9"}', b'{"a": "\\ud83d"}', b"[" * 100_000, b'{"a": 1}']
+    (tmp_path / "a.jsonl").write_bytes(b"\n".join([saved[0], *saved]))
     expected = ["invalid_json"] * 2 + [{"a": None}, "not_utf8", "invalid_json", "invalid_json", {"a": 1}]
     assert read(tmp_path / "a.jsonl") == list(enumerate(expected, 1))
 
@@ -129,7 +129,7 @@ def test_a_stray_quote_swallows_no_rows(tmp_path):
     [
         ("a.json", b'[\n{"a": 1},\n{"a": oops},\n{"a": 3}]', "line 3: the JSON is broken at 'oops"),
         ("a.json", b'[\n{"a": 1},\n{"a": 2}', "line 3: the JSON is broken at the end of the file"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short or not a gzip file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short or not a .gz file"),
         ("a.csv", table().encode("utf-16"), "not UTF-8 text. Save it as UTF-8"),
         ("a.csv", b"a.jpg,a cat\n", "no header with a known column"),
         ("a.csv", b"image,caption,Caption\n", r"repeats \['caption'\]"),
@@ -150,7 +150,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, name, data, message):
 )
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name, text):
     monkeypatch.setattr(tables, "MAX_ROW_BYTES", 100)
-    for module in (json_document, json_lines):
+    for module in (json_document, lines):
         monkeypatch.setattr(module, "BATCH_BYTES", 20)
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 100)
     (tmp_path / name).write_text(text % ("x" * 200))

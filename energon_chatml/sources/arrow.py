@@ -1,0 +1,104 @@
+"""Arrow files: the streams that `datasets` saves, and the random-access form that Feather files have."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import pyarrow
+
+from ..errors import DataError, UserError
+from ..storage import ReadablePath, file_info
+from .batches import BATCH_BYTES, Batch, already_parsed
+from .opening import open_to_read_through
+
+MAX_ROWS_IN_BATCH = 2048
+_RANDOM_ACCESS = b"ARROW1"
+
+#: Finds one record batch again, given the whole file.
+_Finder = Callable[[pyarrow.NativeFile], pyarrow.RecordBatch]
+
+
+def read_arrow(path: ReadablePath) -> Iterator[Batch]:
+    """Where it can, a batch holds only its place in the file, so no media passes between processes."""
+    size, done, position = file_info(path).size, 0, 0
+    try:
+        for records, find, end in _record_batches(path):
+            for start, piece in pieces_of(records):
+                load = partial(_mapped_rows, str(path), find, start, len(piece)) if find else carried(piece)
+                lines = range(done + start + 1, done + start + 1 + len(piece))
+                reached = position + (int(end * size) - position) * (start + len(piece)) // len(records)
+                yield Batch(path, lines, piece.nbytes, reached, load, already_parsed)
+            done, position = done + len(records), int(end * size)
+    except (pyarrow.ArrowException, OSError) as error:
+        if type(error) is not OSError and not isinstance(error, pyarrow.ArrowException):
+            raise  # a missing file or a failed request names itself
+        raise UserError(f"{path} can't be read as Arrow ({str(error).strip()}). Fetch it again.") from None
+
+
+def pieces_of(records: pyarrow.RecordBatch) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
+    """Slices of about `BATCH_BYTES`, each with the number of its first row."""
+    count = min(1 + BATCH_BYTES * len(records) // (records.nbytes + 1), MAX_ROWS_IN_BATCH)
+    return ((start, records.slice(start, count)) for start in range(0, len(records), count))
+
+
+def carried(piece: pyarrow.RecordBatch) -> Callable[[], list[object]]:
+    """A batch's `load` that holds these rows. Pickling a slice would take along all that it is cut from."""
+    sink = pyarrow.BufferOutputStream()
+    with pyarrow.ipc.new_stream(sink, piece.schema) as writer:
+        writer.write(piece)
+    return partial(_carried_rows, sink.getvalue().to_pybytes())
+
+
+def rows_of(records: pyarrow.RecordBatch) -> list[object]:
+    try:
+        return records.to_pylist()
+    except (ValueError, OverflowError) as error:  # text that isn't UTF-8, a date past the year 9999
+        if len(records) == 1:
+            return [DataError("malformed_row", f"a value can't be read ({error}). Mend or remove the row.")]
+        return [row for index in range(len(records)) for row in rows_of(records.slice(index, 1))]
+
+
+def _record_batches(path: ReadablePath) -> Iterator[tuple[pyarrow.RecordBatch, _Finder | None, float]]:
+    """Each one, a way to find it again if that is free of cost, and the share of the file read so far."""
+    size = file_info(path).size
+    with pyarrow.memory_map(str(path)) if isinstance(path, Path) else open_to_read_through(path) as file:
+        is_random_access = file.read(len(_RANDOM_ACCESS)) == _RANDOM_ACCESS
+        file.seek(0)
+        if is_random_access:
+            reader = pyarrow.ipc.open_file(file)
+            for index in range(reader.num_record_batches):
+                records = reader.get_batch(index)
+                find = partial(_batch_number, index) if _lies_in_map(records, file) else None
+                yield records, find, (index + 1) / reader.num_record_batches
+            return
+        reader = pyarrow.ipc.open_stream(file)
+        start = file.tell()
+        for records in reader:
+            is_plain = _lies_in_map(records, file) and not reader.stats.num_dictionary_batches
+            yield records, partial(_batch_at, start) if is_plain else None, file.tell() / size
+            start = file.tell()
+
+
+def _lies_in_map(records: pyarrow.RecordBatch, file: object) -> bool:
+    """It doesn't if it had to be decompressed, which would be done again for each of its slices."""
+    buffers = (buffer for column in records.columns for buffer in column.buffers() if buffer)
+    return isinstance(file, pyarrow.MemoryMappedFile) and not any(buffer.is_mutable for buffer in buffers)
+
+
+def _batch_number(index: int, file: pyarrow.NativeFile) -> pyarrow.RecordBatch:
+    return pyarrow.ipc.open_file(file).get_batch(index)
+
+
+def _batch_at(start: int, file: pyarrow.NativeFile) -> pyarrow.RecordBatch:
+    schema = pyarrow.ipc.read_schema(file)
+    file.seek(start)
+    return pyarrow.ipc.read_record_batch(pyarrow.ipc.read_message(file), schema)
+
+
+def _mapped_rows(path: str, find: _Finder, start: int, count: int) -> list[object]:
+    with pyarrow.memory_map(path) as file:
+        return rows_of(find(file).slice(start, count))
+
+
+def _carried_rows(stream: bytes) -> list[object]:
+    return rows_of(pyarrow.ipc.open_stream(stream).read_next_batch())
