@@ -2,21 +2,23 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ..errors import DataError
+from ..errors import DataError, import_extra
 from .buffers import recycled
 
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 
 # Pillow knows more formats, but it opens EPS by running Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,7 +31,17 @@ _TRANSPOSE_BY_ORIENTATION = {
 # libjpeg's warnings that mean lost pixels. Pillow would paint them grey and say nothing.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _JPEG_END = b"\xff\xd9"
+_START_OF_SCAN = 0xDA
+# The markers of EXIF and XMP, of padding, and of the kinds of frame other than baseline and progressive.
+_NOT_PLAIN = frozenset({0xE1, 0xFF, 0xC1, 0xC3, *range(0xC5, 0xD0)})
 _PNG_END = b"IEND\xaeB`\x82"
+
+
+class PixelBudget(NamedTuple):
+    """The pixels that a model may give an image or a frame. None leaves the processor's own limit."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,16 +54,22 @@ class Picture:
     transpose: Image.Transpose | None = None
     is_rgb_jpeg: bool = False
     swap_red_blue: bool = False
+    budget: PixelBudget | None = None
+    #: Applied to the decoded, upright pixels. It must return uint8 pixels of the same shape.
+    edit: Callable[[np.ndarray], np.ndarray] | None = field(default=None, repr=False)
 
     @classmethod
     def open(cls, source: bytes | np.ndarray, *, swap_red_blue: bool = False) -> "Picture":
         """Read the header alone. The format follows from the content, never from a name."""
         if isinstance(source, np.ndarray):
             return cls(source, source.shape[1], source.shape[0], swap_red_blue=swap_red_blue)
-        with _opened(source) as image:
-            width, height = image.size
-            orientation = _orientation(image)
-            is_rgb_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+        if size := _plain_jpeg_size(source):
+            (width, height), orientation, is_rgb_jpeg = size, 1, True
+        else:
+            with _opened(source) as image:
+                width, height = image.size
+                orientation = _orientation(image)
+                is_rgb_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
         if width * height > MAX_PIXELS:
             raise _too_large(f"{width}×{height} pixels")
         if orientation >= 5:
@@ -71,6 +89,8 @@ class Picture:
             pixels = np.array(Image.fromarray(pixels).transpose(self.transpose))
         if self.swap_red_blue:
             pixels[..., 0], pixels[..., 2] = pixels[..., 2].copy(), pixels[..., 0].copy()
+        if self.edit:
+            pixels = np.require(self.edit(pixels), requirements="CW")
         if alpha and pixels.shape[2] == 3:
             pixels = np.array(Image.fromarray(pixels).convert("RGBA"))
         return pixels
@@ -114,10 +134,20 @@ def _too_large(size: str) -> DataError:
     return DataError("too_large", f"the image has {size}; the limit is {MAX_PIXELS:,} pixels. Scale it down.")
 
 
+def _formats_for(data: bytes) -> tuple[str, ...]:
+    """HEIC needs a plugin. It turns the picture upright by itself, and resets the EXIF orientation."""
+    brands = data[8 : min(int.from_bytes(data[:4], "big"), 64)] if data[4:8] == b"ftyp" else b""
+    if not any(brand in brands for brand in _HEIF_BRANDS):
+        return _FORMATS
+    import_extra("pillow_heif", package="pillow-heif", extra="heic").register_heif_opener()
+    return ("HEIF",)
+
+
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
+    formats = _formats_for(data)  # outside the `try`, since a missing plugin is no fault of the image
     try:
-        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+        yield Image.open(io.BytesIO(data), formats=formats)
     except UnidentifiedImageError:
         raise DataError(
             "damaged_image",
@@ -128,6 +158,23 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise _too_large(f"too many pixels ({str(error).partition(' exceeds')[0]})") from None
     except Exception as error:  # Pillow's plugins raise a dozen types on damaged files
         raise _damaged(error) from error
+
+
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height of a grey or colour JPEG without EXIF or XMP, several times as fast as Pillow."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    # Each segment is 0xFF, a marker and its own length.
+    position = 2
+    try:
+        while (marker := data[position + 1]) != _START_OF_SCAN:
+            if data[position] != 0xFF or marker in _NOT_PLAIN:
+                return None
+            position += 2 + (data[position + 2] << 8 | data[position + 3])
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (IndexError, KeyError, ValueError):
+        return None
+    return (width, height) if colours in ("YCbCr", "Gray") else None
 
 
 def _orientation(image: Image.Image) -> int:

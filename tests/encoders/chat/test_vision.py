@@ -159,7 +159,7 @@ def test_the_loss_on_a_pack_is_the_loss_on_its_samples_alone(generation):
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_filler_has_a_loss_of_zero(packing):
     model = tiny_qwen_vl(processor_of("2.5"))
-    assert model(**encoder_of().filler(batch_size=2, packing=packing)).loss == 0
+    assert model(**encoder_of().collate([[], []], packed=packing)).loss == 0
 
 
 def test_a_limit_inside_the_second_image_drops_its_whole_turn():

@@ -1,15 +1,30 @@
 """What the chat encoder needs to know about a model's media, and the answers for a model without any."""
 
+import dataclasses
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ....conversation import Media
-from ....errors import DataError
-from ....media.images import Picture
+from ....conversation import Box, Media
+from ....errors import DataError, UserError
+from ....media.images import Picture, PixelBudget
 from ..example import MediaItem, Video
+from ..templates.template import ChatTemplate
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilyOptions:
+    """The encoder's options that concern media."""
+
+    as_uint8: bool = False
+    #: Whether a large JPEG may be decoded at a reduced scale, when it is about to be shrunk anyway.
+    reduces_jpegs: bool = False
+    #: The rate of time positions in videos, where it isn't the one in the model's config.json.
+    tokens_per_second: float | None = None
 
 
 class Expansion(NamedTuple):
@@ -22,14 +37,34 @@ class Expansion(NamedTuple):
 
 
 class ModelFamily:
+    """How one kind of model turns media into tokens, tensors and positions.
+
+    A sample goes through `expand` and `patch_counts` when it is measured, and these may read only headers.
+    `decode` runs once the sample has its place in a batch, and `collate` joins the results.
+    """
+
     #: The token that the template renders for each kind of media that the model takes.
     placeholders: dict[Media, str]
-    #: Whether the model has three position axes (M-RoPE).
+    #: Whether the model has three position axes (M-RoPE), which `positions` gives.
     has_mrope = False
+    position_dtype: type[np.generic] = np.int64
     #: Whether it has such positions, but only the model itself can compute them.
     needs_own_positions = False
+    #: Whether the tokens of an image attend to each other in both directions.
+    has_image_attention = False
+    #: Whether a video's `soundtrack` reaches the model.
+    takes_soundtracks = False
+    #: The fields of a dataset's `PixelBudget` that the family can honour.
+    budget_fields: tuple[str, ...] = ()
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        processor: Any = None,
+        template: ChatTemplate | None = None,
+        options: FamilyOptions | None = None,
+    ) -> None:
+        self.processor = processor
+        self.options = options or FamilyOptions()
         self.placeholders = {}
 
     def length_settings(self) -> dict[str, Any]:
@@ -42,6 +77,10 @@ class ModelFamily:
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         """Work out the media's tokens from their headers."""
+        raise NotImplementedError
+
+    def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
+        """Which ids `Expansion.repeats` are for."""
         raise NotImplementedError
 
     def decode(self, media: list[MediaItem], context: str) -> Any:
@@ -62,9 +101,38 @@ class ModelFamily:
     def finish(self, tensors: dict[str, Any]) -> None:
         """Replace uint8 pixels by the processor's floats, on whichever device they are."""
 
-    def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
-        """Which ids `Expansion.repeats` are for."""
-        raise NotImplementedError
+    def resized_size(self, picture: Picture) -> tuple[int, int]:
+        """The width and height to which the model scales an image, before any padding or tiling."""
+        raise UserError(f"The size that {self._name} gives an image isn't known. Use a family that knows it.")
+
+    def box_coordinates(self, box: Box, picture: Picture) -> list[int]:
+        """A box or a point on `picture`, as the model counts them. Most count from 0 to 1000."""
+        return scaled_coordinates(box, picture, (1000, 1000))
+
+    def write_box(self, box: Box, picture: Picture) -> str:
+        raise self._no_grounding()
+
+    def write_ref(self, name: str) -> str:
+        """The name of an object that a box belongs to."""
+        raise self._no_grounding()
+
+    def check_pixel_budget(self, budget: PixelBudget) -> None:
+        for name, value in budget._asdict().items():
+            if value is not None and name not in self.budget_fields:
+                raise UserError(
+                    f"{name} is {value}, but {self._name} can't size one dataset's images by it. "
+                    "Remove it, and set the size on the processor."
+                )
+        if budget.min_pixels and budget.max_pixels and budget.min_pixels > budget.max_pixels:
+            raise UserError(
+                f"min_pixels is {budget.min_pixels}, which is more than max_pixels, {budget.max_pixels}. "
+                "Lower it."
+            )
+
+    def with_pixel_budget(self, media: list[MediaItem], budget: PixelBudget) -> list[MediaItem]:
+        """The same media, with each image and frame marked to be sized by `budget`."""
+        self.check_pixel_budget(budget)
+        return map_pictures(media, lambda picture: dataclasses.replace(picture, budget=budget))
 
     def check_kinds(self, media: list[MediaItem]) -> None:
         for kind in map(kind_of, media):
@@ -84,8 +152,35 @@ class ModelFamily:
                     "Move them to a user turn.",
                 )
 
+    @property
+    def _name(self) -> str:
+        return "a tokenizer alone" if self.processor is None else type(self.processor).__name__
+
+    def _no_grounding(self) -> UserError:
+        return UserError(
+            f"The data has objects, but we don't know how the model of {self._name} writes boxes. Put them "
+            "in the text, or pass a family with write_box and write_ref."
+        )
+
 
 def kind_of(item: MediaItem) -> Media:
     return (
         Media.IMAGE if isinstance(item, Picture) else Media.VIDEO if isinstance(item, Video) else Media.AUDIO
     )
+
+
+def map_pictures(media: list[MediaItem], function: Callable[[Picture], Picture]) -> list[MediaItem]:
+    """The media, with `function` applied to each image and each frame."""
+
+    def mapped(item: MediaItem) -> MediaItem:
+        if isinstance(item, Video):
+            return dataclasses.replace(item, frames=[function(frame) for frame in item.frames])
+        return function(item) if isinstance(item, Picture) else item
+
+    return [mapped(item) for item in media]
+
+
+def scaled_coordinates(box: Box, picture: Picture, size: tuple[int, int]) -> list[int]:
+    """The box's coordinates if `picture` had the given width and height."""
+    stored = (picture.width, picture.height) if box.unit == "pixels" else (1, 1)
+    return [round(value / stored[n % 2] * size[n % 2]) for n, value in enumerate(box.coordinates)]

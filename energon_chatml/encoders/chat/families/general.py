@@ -22,13 +22,14 @@ from ...transport import allocate, outbound
 from ..example import MediaItem, Video
 from ..templates.probing import ASK, REPLY, any_of
 from ..templates.template import ChatTemplate
-from .base import Expansion, ModelFamily
+from .base import Expansion, FamilyOptions, ModelFamily
 
 _CACHED_EXPANSIONS = 4096
 
 
 class GeneralFamily(ModelFamily):
-    def __init__(self, processor: Any, template: ChatTemplate) -> None:
+    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+        super().__init__(processor, template, options)
         self._processor = processor
         self._separator = processor.tokenizer.eos_token
         audio_processor = getattr(processor, "feature_extractor", None) or getattr(

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....conversation import Media
+from ....conversation import Box, Media
 from ....errors import DataError, UserError
 from ....media.images import Picture
 from ....media.nested import map_items
 from ...pixels import PixelSettings
+from ...pretrained import model_config
 from ...transport import allocate, outbound
 from ..example import MediaItem, Video
-from .base import Expansion, ModelFamily
+from ..templates.template import ChatTemplate
+from .base import Expansion, FamilyOptions, ModelFamily, scaled_coordinates
 
 Grid = tuple[int, int, int]  # patches along time, height and width
 
@@ -25,6 +27,7 @@ _MAX_ASPECT_RATIO = 200  # the processor's own limit
 
 class QwenVL(ModelFamily):
     has_mrope = True
+    budget_fields = ("min_pixels", "max_pixels")
 
     @staticmethod
     def serves(processor: Any) -> bool:
@@ -32,11 +35,16 @@ class QwenVL(ModelFamily):
             PixelSettings.can_follow(part) for part in (processor.image_processor, processor.video_processor)
         )
 
-    def __init__(self, processor: Any, *, as_uint8: bool, tokens_per_second: float) -> None:
+    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+        super().__init__(processor, template, options)
+        config = model_config(processor.tokenizer.name_or_path) or {}
+        tokens_per_second = options.tokens_per_second or config.get("vision_config", {}).get(
+            "tokens_per_second", 2
+        )
         self.placeholders = {Media.IMAGE: processor.image_token, Media.VIDEO: processor.video_token}
         self._image_id, self._video_id = processor.image_token_id, processor.video_token_id
         self._generation = _GENERATIONS[type(processor).__name__]
-        self._as_uint8 = as_uint8
+        self._as_uint8 = options.as_uint8
         self._tokens_per_second = tokens_per_second
         self._video_processor = processor.video_processor
         self._video_grids: dict[tuple[int, int, int], Grid] = {}
@@ -71,7 +79,25 @@ class QwenVL(ModelFamily):
             )
         if isinstance(item, Video):
             return self._video_grid(max(len(item.frames), self._temporal), height, width)
-        return self._image_grid(height, width, self._pixel_range)
+        least, most = picture.budget or (None, None)
+        most = most or max(self._pixel_range[1], least or 0)
+        return self._image_grid(height, width, (least or min(self._pixel_range[0], most), most))
+
+    def resized_size(self, picture: Picture) -> tuple[int, int]:
+        _, rows, columns = self.grid(picture)
+        return columns * self._patch, rows * self._patch
+
+    def box_coordinates(self, box: Box, picture: Picture) -> list[int]:
+        size = self.resized_size(picture) if self._generation == 2.5 else (1000, 1000)
+        return scaled_coordinates(box, picture, size)
+
+    def write_box(self, box: Box, picture: Picture) -> str:
+        values = self.box_coordinates(box, picture)
+        points = ",".join(f"({x},{y})" for x, y in zip(values[::2], values[1::2], strict=True))
+        return f"<|box_start|>{points}<|box_end|>"
+
+    def write_ref(self, name: str) -> str:
+        return f"<|object_ref_start|>{name}<|object_ref_end|>"
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         repeats = [t * h * w for item in media for t, h, w in self._token_grids(item)]
