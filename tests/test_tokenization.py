@@ -1,16 +1,20 @@
 """TextTokenizer against the Hugging Face tokenizer that it stands in for."""
 
 import copy
+import json
 import pickle
+import random
+from pydoc_data.topics import topics
 
 import pytest
-from texts import awkward_texts, load
-from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
-from transformers import ByT5Tokenizer
+from texts import PIECES, awkward_texts, load
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, GemmaTokenizer, LlamaTokenizer
 
 from energon_chatml import tokenization
 from energon_chatml.errors import UserError
 from energon_chatml.tokenization import TextTokenizer
+from energon_chatml.tokenization.rare_characters import rare_spans
 
 # The pieces of the splitting patterns that models use.
 ENDINGS, LEAD, SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -53,7 +57,7 @@ def test_every_character_is_split_and_normalised_alike(pattern):
     # Each class of character parts differently from these neighbours, and the accents show any reordering.
     codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 61)]
     texts = [f"a{c}'s 1{c}'t A{c}Ab !{c}.a  {c}\u0323x\u0301{c}" for c in map(chr, codes)]
-    settled = [text for text in texts if tokenization._SETTLED_RUN.fullmatch(text)]
+    settled = [text for text in texts if not any(rare_spans(text))]
     joined = ["".join(settled[start : start + 50]) for start in range(0, len(settled), 50)]
     assert_same_ids(TextTokenizer(reference), reference, joined)
 
@@ -80,6 +84,7 @@ CHANGES = {
     "lower case": (lambda backend: setattr(backend, "normalizer", normalizers.Lowercase()), "tokenizers"),
     "truncation": (lambda backend: backend.enable_truncation(4), "gigatoken"),
     "added tokens": (adding("<extra>", "<extra>s"), "gigatoken"),
+    "added phrases": (adding("the The", "the \U00010940"), "gigatoken"),
     "whole word": (adding(AddedToken("the", single_word=True)), "tokenizers"),
     "stripping": (adding(AddedToken("<extra>", lstrip=True)), "tokenizers"),
     "overlapping passes": (adding("<extra>", AddedToken("a>s", normalized=False)), "tokenizers"),
@@ -94,6 +99,66 @@ def test_other_settings_keep_their_ids(change):
     ours = TextTokenizer(reference)
     assert ours.engine == engine
     assert_same_ids(ours, reference, awkward_texts(1000, seed=1))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen", "o200k", "deepseek"])
+def test_only_the_rare_words_of_a_long_text_reach_the_slow_engine(name, monkeypatch):
+    reference = load(name if name in ("gpt2", "qwen") else "gpt2")
+    if name in PATTERNS:
+        splitting(*splits(name))((reference := copy.deepcopy(reference)).backend_tokenizer)
+    ours, rng = TextTokenizer(reference), random.Random(name)
+    assert_same_ids(ours, reference, ["".join(rng.choices([*PIECES, "，", "、"], k=300)) for _ in range(150)])
+
+    seen, slowly = [], ours._encode_slowly
+    monkeypatch.setattr(ours, "_encode_slowly", lambda text: seen.append(text) or slowly(text))
+    english, chinese = topics["assignment"].rstrip(), "你好世界。" * 500
+    texts = [f"{english} (\U00010900), then {english} \U00013000", f"{chinese}你\U000323b0好，{chinese}"]
+    assert_same_ids(ours, reference, texts)
+    assert seen == [" (\U00010900),", " \U00013000", "。你\U000323b0好"]
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_tables():
+    """Learnt from Python's manual. Gemma has a piece that reaches over a space, and so has this."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    learner.train_from_iterator(
+        [*topics.values(), "你好 é ▁▁"], trainers.BpeTrainer(vocab_size=2000, special_tokens=specials)
+    )
+    model = json.loads(learner.to_str())["model"]
+    merges = [*map(tuple, model["merges"]), ("▁", "▁"), ("▁▁", "▁▁"), (".", "▁the")]
+    vocab = model["vocab"]
+    for pair in merges:
+        vocab.setdefault("".join(pair), len(vocab))
+    return {"vocab": vocab, "merges": merges}
+
+
+def as_llama_2_was_published(backend):
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "change", "engine"),
+    [
+        (LlamaTokenizer, {}, adding(), "gigatoken"),
+        (LlamaTokenizer, {"legacy": True}, adding("<extra>", "<extra>s", "\n\n"), "gigatoken"),
+        (LlamaTokenizer, {"add_prefix_space": False}, adding(), "gigatoken"),
+        (LlamaTokenizer, {}, as_llama_2_was_published, "gigatoken"),
+        (GemmaTokenizer, {}, adding("<extra>", AddedToken("▁▁", normalized=False)), "gigatoken"),
+        (LlamaTokenizer, {}, adding(AddedToken("<extra>", rstrip=True)), "tokenizers"),
+        (GemmaTokenizer, {}, CHANGES["lower case"][0], "tokenizers"),
+    ],
+)
+def test_sentencepiece_style_tokenizers_keep_their_ids(sentencepiece_tables, kind, options, change, engine):
+    reference = kind(**copy.deepcopy(sentencepiece_tables), **options)
+    change(reference.backend_tokenizer)
+    ours, rng = TextTokenizer(reference), random.Random(0)
+    pieces = [*PIECES, *["<s>", "</s>", "<unk>", "<0x41>", "▁", "▁▁", " ", ". the"] * 3]
+    texts = ["".join(rng.choices(pieces, k=rng.choice([0, 1, 2, 3, 5, 40]))) for _ in range(1500)]
+    assert ours.engine == engine
+    assert_same_ids(ours, reference, [*texts, topics["assignment"]])
 
 
 def test_pickling_and_fresh_starts_change_nothing(monkeypatch):

@@ -1,6 +1,5 @@
 """A row's text as a document's token ids, by the rules of Megatron-LM's preprocess_data.py."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,6 @@ from ..conversation.values import as_text, malformed
 from ..errors import DataError, UserError
 from ..tokenization import TextTokenizer
 from .index import token_dtype
-
-
-def load_tokenizer(tokenizer: Any) -> Any:
-    """A Hugging Face tokenizer from its name or folder. No code from there is run."""
-    if not isinstance(tokenizer, str | os.PathLike):
-        return getattr(tokenizer, "tokenizer", tokenizer)
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"The tokenizer {os.fspath(tokenizer)!r} can't be loaded. Give a Hugging Face name, or a folder "
-            f"that holds a tokenizer.json. transformers says: {error}"
-        ) from None
 
 
 def sentences_of(row: Any, key: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
+from ..encoders.pretrained import pretrained
 from ..errors import UserError
 from ..jobs.journal import Journal
 from ..jobs.rejects import RowCounts
@@ -14,7 +15,7 @@ from ..jobs.run import count_rows, run_tasks
 from ..jobs.tasks import plan_tasks
 from ..sources import Paths, find_sources
 from ..storage import PathName, as_path
-from .documents import DocumentEncoder, load_tokenizer
+from .documents import DocumentEncoder
 from .pairs import pair_for
 from .pieces import WritePieces
 
@@ -53,7 +54,9 @@ def tokenize(
     rejects_path = prefix.with_name(f"{prefix.name}_rejects.jsonl")
     journal = Journal(prefix.with_name(f".{prefix.name}.energon-chatml"), rejects_path)
     found = find_sources(sources, columns=[key.lower() for key in keys], ignore=[journal.rejects_path])
-    encoder = DocumentEncoder(load_tokenizer(tokenizer), append_eod=append_eod, special_tokens=special_tokens)
+    tokenizer = pretrained(tokenizer, "AutoTokenizer")
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+    encoder = DocumentEncoder(tokenizer, append_eod=append_eod, special_tokens=special_tokens)
     pairs = [pair_for(key, place, prefix, encoder.dtype, journal) for place, key in enumerate(keys)]
     outputs = [path for pair in pairs for path in (pair.idx_path, pair.bin_path)]
     settings = {

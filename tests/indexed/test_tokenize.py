@@ -120,5 +120,5 @@ def test_other_settings_are_refused_until_the_files_are_deleted(tmp_path):
 
 
 def test_a_folder_without_a_tokenizer(tmp_path):
-    with pytest.raises(UserError, match="can't be loaded"):
+    with pytest.raises(UserError, match="AutoTokenizer can't load"):
         tokenize(write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), tmp_path / "ours", tokenizer=tmp_path)

@@ -1,13 +1,17 @@
 """`tokenize` against Megatron-LM's two ways of doing it: python tools/benchmarks/bench_tokenize.py [NAME...]
 
 The text is the source code and documentation installed on this machine, with no file taken twice.
+`wikipedia` needs a dump (.xml.bz2) named in BENCH_WIKIPEDIA, whose articles it repeats to fill 300 MB.
 """
 
+import bz2
 import filecmp
 import gzip
+import html
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import sysconfig
@@ -99,6 +103,32 @@ def bench_corpus(name, find_tokenizer, folder):
     )
 
 
+def write_articles(path):
+    with bz2.open(os.environ["BENCH_WIKIPEDIA"], "rt") as dump:
+        articles = re.findall("<text[^>]*>(.*?)</text>", dump.read(300_000_000), re.DOTALL)
+    block = "".join(json.dumps({"text": html.unescape(text)}, ensure_ascii=False) + "\n" for text in articles)
+    with open(path, "w") as file:
+        file.writelines([block] * (300_000_000 // len(block) or 1))
+
+
+def bench_wikipedia(folder):
+    """Articles on scripts and languages hold characters that only the slow engine may see."""
+    if "BENCH_WIKIPEDIA" not in os.environ:
+        print("Wikipedia: not run, since BENCH_WIKIPEDIA names no dump.")
+        return
+    tokenizer = os.environ.get("BENCH_TOKENIZER") or qwen_tokenizer_folder()
+    whole = made_once(folder / "wikipedia.jsonl", write_articles)
+    share = made_once(folder / "wikipedia-share.jsonl", partial(write_share, whole, 7))
+    slow = by_hand("transformers", share, tokenizer).scaled(whole.stat().st_size / share.stat().st_size)
+    tokenize(share, tokenizer)
+    assert same_files(folder)
+    megabytes = whole.stat().st_size / 1e6
+    rate = megabytes / tokenize(whole, tokenizer).seconds
+    report(
+        "Wikipedia, against transformers (scaled from a seventh)", megabytes / slow, rate, "MB/s", target=20
+    )
+
+
 def gpt2(folder):
     from transformers import AutoTokenizer
 
@@ -144,6 +174,7 @@ def main(arguments=()):
     benchmarks = {
         "qwen": partial(bench_corpus, "Qwen", lambda _: qwen_tokenizer_folder()),
         "gpt2": partial(bench_corpus, "GPT-2", gpt2),
+        "wikipedia": bench_wikipedia,
         "wide": bench_wide,
     }
     run_benchmarks(benchmarks, arguments)
