@@ -10,6 +10,7 @@ from tqdm import tqdm
 from ..errors import UserError
 from ..storage import AnyPath, for_each_file
 from .cluster import run_on_ray
+from .interrupts import remembering_ctrl_c
 from .journal import Journal, Receipt
 from .local import available_cores, run_locally
 from .rejects import RowCounts, Rows
@@ -53,8 +54,13 @@ def run_tasks(
     else:
         results = run_on_ray(perform, unfinished(), workers, ray)
     look = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1, bar_format=look, disable=None, leave=False) as bar, contextlib.closing(results):
+    with (
+        remembering_ctrl_c() as stop_if_pressed,
+        tqdm(total=1, bar_format=look, disable=None, leave=False) as bar,
+        contextlib.closing(results),
+    ):
         for receipt in results:
+            stop_if_pressed()
             journal.keep(receipt)
             ready[receipt.number] = receipt
             yield from next_in_order()

@@ -21,6 +21,7 @@ from texts import awkward_texts, load
 from energon_chatml.convert import convert
 from energon_chatml.errors import UserError
 from energon_chatml.indexed import tokenize
+from energon_chatml.jobs.journal import Journal
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,20 @@ def test_a_stopped_job_leaves_no_process_and_is_taken_up_again(job, tmp_path, di
     assert visible.items() <= job.files.items()  # whatever looks finished is
     assert run_command(*job.arguments(tmp_path), "--workers", 3).returncode == 0
     assert files_under(tmp_path) == job.files
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_that_arrives_in_a_finalizer_still_stops_the_job(tmp_path, monkeypatch):
+    class PressedWhileCollected:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    keep = Journal.keep
+    monkeypatch.setattr(Journal, "keep", lambda *arguments: [keep(*arguments), PressedWhileCollected()])
+    with pytest.raises(KeyboardInterrupt):
+        convert(write_jsonl(tmp_path / "a.jsonl", [chat()] * 9), tmp_path / "out", shard_rows=1, workers=1)
+    assert len(list(tmp_path.glob("out/.*/*.receipt"))) == 1
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_disk_that_takes_no_more_is_one_clear_error(job, tmp_path):
