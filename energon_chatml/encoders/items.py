@@ -33,6 +33,9 @@ class Origin(NamedTuple):
         return f"{self.dataset}/{place}" if self.dataset else place
 
 
+_UNKNOWN = Origin()
+
+
 class Size(NamedTuple):
     """All that the planner knows of an item."""
 
@@ -57,7 +60,7 @@ class Item:
     #: Energon saves an item in a checkpoint by these two.
     __key__: str = ""
     __restore_key__: Any = ()
-    origin: Origin = Origin()
+    origin: Origin = _UNKNOWN
     #: How the sample was changed but kept, as pairs of a reason and a message. They are counted.
     notes: tuple[tuple[str, str], ...] = ()
 
