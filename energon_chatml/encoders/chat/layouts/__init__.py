@@ -1,11 +1,20 @@
 """A `Layout` for each trainer's batches."""
 
 from .base import Layout
-from .bridge import BridgeLayout
+from .bridge import BridgeLayout, BridgeTextLayout
 from .flat import FlatLayout
 from .hf import HuggingFaceLayout
 from .megatron import MegatronLayout
+from .pai import PaiLayout
 
 LAYOUTS: dict[str, Layout] = {
-    layout.name: layout for layout in (MegatronLayout(), BridgeLayout(), HuggingFaceLayout(), FlatLayout())
+    layout.name: layout
+    for layout in (
+        MegatronLayout(),
+        BridgeLayout(),
+        BridgeTextLayout(),
+        PaiLayout(),
+        HuggingFaceLayout(),
+        FlatLayout(),
+    )
 }

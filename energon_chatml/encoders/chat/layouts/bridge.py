@@ -1,34 +1,87 @@
 """The batches of Megatron-Bridge's steps."""
 
-import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from ....errors import UserError
 from ...batches import Batch, VisualInputs
+from ..families import ModelFamily
 from .base import Layout
+from .leaks import Config
 from .rows import Rows, as_batch, boundaries
 
 
 class BridgeLayout(Layout):
+    """For `vlm_step` and, unpacked, for `qwen3_vl_step`."""
+
     name = "bridge"
+    carries_weights = True
+
+    def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
+        if family.has_image_attention:
+            raise UserError(
+                "Megatron-Bridge builds this model's attention mask over a whole row, so packed samples "
+                "would see each other. Leave packing off."
+            )
 
     def batch(self, rows: Rows, packed: bool) -> Batch:
         media = rows.media(keep_empty=False)
         if media:
-            media.update(as_batch(**rows.token_types()))
-        # Bridge's models compute M-RoPE themselves, from the grids.
-        arrays = {
-            "input_ids": rows.inputs,
-            "labels": rows.labels(),
-            "loss_mask": rows.trained.astype(np.float32),
-            "position_ids": rows.positions,
-        }
-        if packed:
-            arrays = {name: array.reshape(1, -1) for name, array in arrays.items()}
-            lengths, padded = zip(*itertools.chain(*rows.segments), strict=True)
-            for side in ("q", "kv"):
-                arrays[f"cu_seqlens_{side}"] = boundaries(lengths)
-                arrays[f"cu_seqlens_{side}_padded"] = boundaries(padded)
-                arrays[f"max_seqlen_{side}"] = np.array(max(padded), np.int32)
-            media.update((name, media[name].reshape(1, -1)) for name in rows.token_types() if name in media)
-        return as_batch(**arrays, attention_mask=None, visual_inputs=VisualInputs(**media) if media else None)
+            token_types = {name: _shaped(types, packed) for name, types in rows.token_types().items()}
+            media.update(as_batch(**token_types))
+        return as_batch(
+            input_ids=_shaped(rows.inputs, packed),
+            **_text_fields(rows, packed),
+            visual_inputs=VisualInputs(**media) if media else None,
+        )
+
+
+class BridgeTextLayout(Layout):
+    """For `gpt_step`, which has another name for the ids."""
+
+    name = "bridge_gpt"
+    carries_weights = True
+    takes_media = False
+
+    def batch(self, rows: Rows, packed: bool) -> Batch:
+        return as_batch(tokens=_shaped(rows.inputs, packed), **_text_fields(rows, packed))
+
+
+def _text_fields(rows: Rows, packed: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "labels": _shaped(rows.labels(), packed),
+        "loss_mask": _shaped(rows.trained.astype(np.float32), packed),
+        "position_ids": _shaped(rows.positions, packed),  # Bridge's models compute M-RoPE themselves
+        "padding_mask": _shaped(~rows.is_token, packed),
+        "attention_mask": None,
+    }
+    if packed:
+        lengths, padded = zip(*_segments(rows), strict=True)
+        for side in ("q", "kv"):
+            fields[f"cu_seqlens_{side}"] = boundaries(lengths)
+            fields[f"cu_seqlens_{side}_padded"] = boundaries(padded)
+            fields[f"max_seqlen_{side}"] = np.array(max(padded), np.int32)
+        fields["pad_between_seqs"] = np.array(lengths != padded)
+    return fields
+
+
+def _segments(rows: Rows) -> Iterator[tuple[int, int]]:
+    """Each sample's length without and with its padding, in which a row's unused end is counted.
+
+    Under `vlm_step`, the difference between the two is all that tells an MoE router of padding. Bridge
+    refuses a segment without tokens, so an empty row claims one.
+    """
+    for segments, is_token in zip(rows.segments, rows.is_token, strict=True):
+        *others, (length, padded) = segments
+        if not others and not is_token[0]:
+            length = 1
+        elif not is_token[-padded]:  # the last segment is the unused end
+            length, padded = others[-1][0], others.pop()[1] + padded
+        yield from (*others, (length, padded))
+
+
+def _shaped(array: np.ndarray, packed: bool) -> np.ndarray:
+    """Bridge takes a packed batch as a single row."""
+    return array.reshape(1, -1) if packed else array

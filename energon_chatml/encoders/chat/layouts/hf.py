@@ -1,20 +1,52 @@
 """The batches that Hugging Face's models take as keyword arguments."""
 
 import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from ....errors import UserError
 from ...batches import Batch
+from ..families import ModelFamily
 from ..sequences import TokenSequence
 from .base import Layout
-from .rows import Geometry, Rows, as_batch
+from .leaks import Config, reason_to_doubt
+from .rows import Geometry, Rows, as_batch, boundaries
+
+_log = logging.getLogger("energon_chatml")
 
 
+@dataclass(frozen=True)
 class HuggingFaceLayout(Layout):
+    #: Whether packed batches carry the boundaries that linear-attention and state-space kernels read.
+    with_boundaries: bool = False
+    #: Whether packs are tried on the model itself, so that its config needn't vouch for it.
+    is_tried: bool = False
+
     name = "hf"
     shift = 0
     pads_to_longest = True
+    chosen_first = True
+
+    def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
+        if self.is_tried:
+            return
+        remedy = "`encoder = energon_chatml.trainers.huggingface.tried_on(model, encoder)`"
+        if model_config is None:
+            _log.warning(
+                "There is no config.json beside the processor, so it is unknown whether the model keeps "
+                "packed samples apart. %s finds out.",
+                remedy,
+            )
+        elif reason := reason_to_doubt(model_config):
+            raise UserError(
+                f"Packed samples may see each other in this model, because {reason}. Leave packing off, "
+                f"or try it on the model first: {remedy}."
+            )
 
     def arrange(
         self, rows: list[list[TokenSequence]], geometry: Geometry, packed: bool
@@ -26,22 +58,49 @@ class HuggingFaceLayout(Layout):
     def batch(self, rows: Rows, packed: bool) -> Batch:
         extras: dict[str, Any] = {}
         positions = rows.model_positions()
-        if (
-            positions.ndim == 3
-        ):  # Qwen's models find the samples' boundaries in a first axis of plain positions
-            extras["position_ids"] = np.concatenate([rows.positions[None], positions])
+        if positions.ndim == 3:
+            # Qwen's models find the samples' boundaries in a first axis of plain positions.
+            extras["position_ids"] = np.concatenate([rows.positions[None], positions], dtype=positions.dtype)
         if packed:
             # transformers separates samples where the positions restart, but only without a mask or a cache.
             extras = {"position_ids": positions, **extras, "use_cache": False}
+            if self.with_boundaries:
+                extras.update(_kernel_boundaries([padded for _, padded in rows.segments[0]]))
         else:
             rows.is_token[:, 0] = True  # a filler's row must attend to something
             extras["attention_mask"] = rows.is_token.astype(np.int64)
-        if not rows.trained.any():
-            extras["num_items_in_batch"] = 1  # makes the loss 0, where a mean over no tokens would be NaN
-        return as_batch(
+        batch = as_batch(
             input_ids=rows.inputs,
             labels=rows.labels(),
             **extras,
             **rows.token_types(),
             **rows.media(keep_empty=False),
         )
+        if not rows.trained.any():
+            # A mean over no tokens would be NaN. Most models divide by the count that they are given.
+            batch.update(num_items_in_batch=1, labels=torch.from_numpy(rows.labels()).as_subclass(NoLabels))
+        return batch
+
+
+class NoLabels(torch.Tensor):
+    """Labels that are all ignored, whose mean cross-entropy is 0. Qwen2-Audio and others take a plain mean."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not torch.nn.functional.cross_entropy:
+            return super().__torch_function__(func, types, args, kwargs)
+        if (kwargs := dict(kwargs or {})).get("reduction", "mean") == "mean":
+            kwargs["reduction"] = "sum"
+        return super().__torch_function__(func, types, args, kwargs).as_subclass(torch.Tensor)
+
+
+def _kernel_boundaries(lengths: list[int]) -> dict[str, Any]:
+    return {
+        "cu_seq_lens_q": boundaries(lengths),
+        "cu_seq_lens_k": boundaries(lengths),
+        "max_length_q": max(lengths),
+        "max_length_k": max(lengths),
+        "seq_idx": np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None],
+    }
