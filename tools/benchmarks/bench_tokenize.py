@@ -1,7 +1,7 @@
 """`tokenize` against Megatron-LM's two ways of doing it: python tools/benchmarks/bench_tokenize.py [NAME...]
 
 The text is the source code and documentation installed on this machine, with no file taken twice.
-`wikipedia` needs a dump (.xml.bz2) named in BENCH_WIKIPEDIA, whose articles it repeats to fill 300 MB.
+`wikipedia` needs a dump (.xml.bz2) named in BENCH_WIKIPEDIA, whose articles it repeats to fill 500 MB.
 """
 
 import bz2
@@ -105,10 +105,10 @@ def bench_corpus(name, find_tokenizer, folder):
 
 def write_articles(path):
     with bz2.open(os.environ["BENCH_WIKIPEDIA"], "rt") as dump:
-        articles = re.findall("<text[^>]*>(.*?)</text>", dump.read(300_000_000), re.DOTALL)
+        articles = re.findall("<text[^>]*>(.*?)</text>", dump.read(TEXT_BYTES), re.DOTALL)
     block = "".join(json.dumps({"text": html.unescape(text)}, ensure_ascii=False) + "\n" for text in articles)
     with open(path, "w") as file:
-        file.writelines([block] * (300_000_000 // len(block) or 1))
+        file.writelines([block] * (TEXT_BYTES // len(block) or 1))
 
 
 def bench_wikipedia(folder):
@@ -118,15 +118,13 @@ def bench_wikipedia(folder):
         return
     tokenizer = os.environ.get("BENCH_TOKENIZER") or qwen_tokenizer_folder()
     whole = made_once(folder / "wikipedia.jsonl", write_articles)
-    share = made_once(folder / "wikipedia-share.jsonl", partial(write_share, whole, 7))
+    share = made_once(folder / "wikipedia-share.jsonl", partial(write_share, whole, 11))
     slow = by_hand("transformers", share, tokenizer).scaled(whole.stat().st_size / share.stat().st_size)
     tokenize(share, tokenizer)
     assert same_files(folder)
     megabytes = whole.stat().st_size / 1e6
     rate = megabytes / tokenize(whole, tokenizer).seconds
-    report(
-        "Wikipedia, against transformers (scaled from a seventh)", megabytes / slow, rate, "MB/s", target=20
-    )
+    report("Wikipedia, against transformers (scaled from an 11th)", megabytes / slow, rate, "MB/s", target=20)
 
 
 def gpt2(folder):
