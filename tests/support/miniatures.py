@@ -42,7 +42,15 @@ _PARTICULAR = {
     **{name: {**_LINEAR, "rope_parameters": _MROPE} for name in ("qwen3_5_text", "qwen3_5_moe_text")},
     **{
         f"{name}_text": {"rope_parameters": _MROPE}
-        for name in "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe glm4v glm4v_moe qwen2_5_omni".split()
+        for name in (
+            "qwen2_vl",
+            "qwen2_5_vl",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+            "glm4v",
+            "glm4v_moe",
+            "qwen2_5_omni",
+        )
     },
 }
 

@@ -84,6 +84,7 @@ class ChatMLTaskEncoder(PackingEncoder):
             )
         if self._family.needs_own_positions and layout.needs_positions:
             raise _no_positions(f"the {layout.name} layout")
+        layout.check_model(tokenizer, self._family)
         self._make_sequences = SequenceMaker(
             tokenizer,
             self.template,
@@ -118,6 +119,7 @@ class ChatMLTaskEncoder(PackingEncoder):
     def check_can_pack(self) -> None:
         if self._family.needs_own_positions:
             raise _no_positions("packing")
+        self.layout.check_can_pack(self.model_config(), self._family)
 
     def encode(self, sample: Sample, origin: Origin) -> list[TokenSequence]:
         example = Example(*read_sample(sample), dataset=origin.dataset)

@@ -65,9 +65,11 @@ def test_bridge_packs_are_one_row_with_both_kinds_of_boundaries():
     reference = packed(encoder_of("megatron", 8), *CHATS)
     assert torch.equal(batch["input_ids"], reference["tokens"].repeat(1, 2))
     assert torch.equal(batch["labels"] != -100, reference["loss_mask"].repeat(1, 2) == 1)
-    assert batch["cu_seqlens_q"].diff()[:2].tolist() == lengths
-    assert batch["cu_seqlens_kv_padded"].diff().tolist() == reference["cu_seqlens"][0].diff().tolist() * 2
-    assert batch["max_seqlen_q"] == reference["max_seqlen"]
+    assert batch["cu_seqlens_q"].diff().tolist() == lengths * 2
+    first = reference["cu_seqlens"][0, 1].item()
+    assert batch["cu_seqlens_kv_padded"].diff().tolist() == [first, 128 - first] * 2
+    assert batch["max_seqlen_q"] == 128 - first
+    assert (~batch["padding_mask"]).sum() == 2 * sum(lengths)
     assert "cu_seqlens_q" not in padded(encoder, *CHATS)
 
 

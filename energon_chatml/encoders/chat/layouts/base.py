@@ -1,7 +1,9 @@
 """What a layout decides."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from ..families import ModelFamily
 from ..sequences import TokenSequence
 from .rows import Geometry, Rows
 
@@ -18,6 +20,12 @@ class Layout:
     needs_positions = False
     #: Whether an unpacked batch is only as wide as its longest row.
     pads_to_longest = False
+
+    def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
+        """Raise a `UserError` if the trainer can't take this model's batches."""
+
+    def check_can_pack(self, model_config: Mapping[str, Any] | None, family: ModelFamily) -> None:
+        """Raise a `UserError` if samples that share a row would see each other."""
 
     def arrange(
         self, rows: list[list[TokenSequence]], geometry: Geometry, packed: bool

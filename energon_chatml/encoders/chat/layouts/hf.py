@@ -83,7 +83,7 @@ class HuggingFaceLayout(Layout):
 
 
 class NoLabels(torch.Tensor):
-    """Labels that are all ignored, whose mean cross-entropy is 0. Qwen2-Audio and others take a plain mean."""
+    """Labels that are all ignored, and whose mean cross-entropy is 0 even in a model such as Qwen2-Audio."""
 
     @classmethod
     def __torch_function__(

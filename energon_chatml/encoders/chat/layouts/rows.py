@@ -41,7 +41,7 @@ class Rows:
         self.positions = np.empty(shape, np.int64)
         #: For each row, each segment's length without and with its padding.
         self.segments: list[list[tuple[int, int]]] = [[] for _ in rows]
-        self._family = family
+        self.geometry, self._family = geometry, family
         self._with_media: list[tuple[int, slice, TokenSequence]] = []
         counting = np.arange(width)
         for row, sequences in enumerate(rows):
