@@ -1,7 +1,7 @@
 """A `Layout` for each trainer's batches."""
 
 from .base import Layout
-from .bridge import BridgeLayout, BridgeTextLayout
+from .bridge import BridgeLayout, BridgeQwen3Layout, BridgeTextLayout
 from .flat import FlatLayout
 from .hf import HuggingFaceLayout
 from .megatron import MegatronLayout
@@ -12,6 +12,7 @@ LAYOUTS: dict[str, Layout] = {
     for layout in (
         MegatronLayout(),
         BridgeLayout(),
+        BridgeQwen3Layout(),
         BridgeTextLayout(),
         PaiLayout(),
         HuggingFaceLayout(),

@@ -8,9 +8,10 @@ import numpy as np
 from ....errors import UserError
 from ...batches import Batch, VisualInputs
 from ..families import ModelFamily
+from ..sequences import TokenSequence
 from .base import Layout
 from .leaks import Config
-from .rows import Rows, as_batch, boundaries
+from .rows import Geometry, Rows, as_batch, boundaries
 
 
 class BridgeLayout(Layout):
@@ -36,6 +37,21 @@ class BridgeLayout(Layout):
             **_text_fields(rows, packed),
             visual_inputs=VisualInputs(**media) if media else None,
         )
+
+
+class BridgeQwen3Layout(BridgeLayout):
+    """For `qwen3_vl_step`, which pads a batch to the width that the model's parallelism needs."""
+
+    name = "bridge_qwen3_vl"
+    pads_to_longest = True
+
+    def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
+        raise UserError("qwen3_vl_step takes no packed batches. vlm_step takes them, for the same models.")
+
+    def arrange(
+        self, rows: list[list[TokenSequence]], geometry: Geometry, packed: bool
+    ) -> tuple[list[list[TokenSequence]], int]:
+        return rows, max(geometry.pad_multiple, *(sum(map(geometry.padded_length, row)) for row in rows))
 
 
 class BridgeTextLayout(Layout):
