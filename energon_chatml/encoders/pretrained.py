@@ -23,3 +23,13 @@ def pretrained(value: Any, auto_class: str) -> Any:
             f"{auto_class} can't load {name!r}. Give a Hugging Face name, or a folder that `save_pretrained` "
             f"wrote. transformers says: {error}"
         ) from error
+
+
+def model_config(name: str) -> dict[str, Any] | None:
+    """The config.json of a hub name or a folder. A processor needn't have a model beside it."""
+    from transformers import PretrainedConfig
+
+    try:
+        return (name and PretrainedConfig.get_config_dict(name)[0]) or None
+    except OSError:
+        return None
