@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -5,6 +6,7 @@ import click
 from ..convert import conversion
 from ..convert.columns import SAMPLE_TYPES
 from ..convert.conversion import DEFAULT_VAL
+from ..convert.summary import UNREAD, ConvertSummary
 from ..media.video import DEFAULT_FPS, DEFAULT_MAX_FRAMES
 from .jobs import job_options, report
 
@@ -28,6 +30,17 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
     metavar="OURS=YOURS",
     help="Name an unusual column, as in caption=description. May be repeated.",
 )
+@click.option("--keep", multiple=True, metavar="KEY", help="Store this column with each sample, as its meta.")
+@click.option("--ignore", multiple=True, metavar="KEY", help="Leave this key out, whatever it holds.")
+@click.option("--skip", multiple=True, metavar="GLOB", help="Leave these files of a folder out.")
+@click.option(
+    "--transform", metavar="MODULE:FUNCTION", help="Rewrite each row: it returns a row, rows or None."
+)
+@click.option(
+    "--named-splits/--no-named-splits",
+    default=True,
+    help="Whether files and folders named train, validation or test go to those splits.",
+)
 @click.option("--val", default=DEFAULT_VAL, metavar="FRACTION", help="The share of samples for validation.")
 @click.option("--fps", default=DEFAULT_FPS, help="Frames to take from each second of video.")
 @click.option(
@@ -38,12 +51,32 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
 def convert(sources: tuple[str, ...], out: str, max_rejects: float, **options: Any) -> None:
     """Turn rows into a dataset that Energon loads.
 
-    A SOURCE is a JSON, JSONL, CSV, TSV or Parquet file, a folder of them, a folder of images, or a glob.
+    A SOURCE is a JSON, JSONL, CSV, TSV or Parquet file, a folder of them, a folder of media files, or a glob.
     If the command is stopped, run it again: it does only what is left.
     """
     summary = conversion.convert(sources, out, **options)
-    outcome = (
-        f"{out}: {summary.train:,} train and {summary.val:,} val samples of the type {summary.sample_type}, "
-        f"in {summary.shards:,} shard{'s' * (summary.shards != 1)}."
-    )
-    report(summary, outcome, max_rejects=max_rejects)
+    splits = f"{summary.train:,} train and {summary.val:,} val"
+    if summary.test:
+        splits = f"{summary.train:,} train, {summary.val:,} val and {summary.test:,} test"
+    shards = f"{summary.shards:,} shard{'s' * (summary.shards != 1)}"
+    outcome = f"{out}: {splits} samples of the type {summary.sample_type}, in {shards}."
+    report(summary, "\n".join([*_remarks(summary, out), outcome]), max_rejects=max_rejects)
+
+
+def _remarks(summary: ConvertSummary, out: str) -> Iterator[str]:
+    if summary.left_out:
+        yield "Keys left out, with the number of rows that had them (--keep KEY stores one):"
+        yield from (f"  {rows:>9,}  {name}" for name, rows in summary.left_out.items())
+    if summary.never_kept:
+        yield f"No row had these keys to keep: {', '.join(summary.never_kept)}."
+    if summary.unread_file_count:
+        yield f"Files not read: {summary.unread_file_count:,}."
+        yield from (f"  {path}" for path in summary.unread_files)
+        if summary.unread_file_count > len(summary.unread_files):
+            yield f"  and others, which {out}/{UNREAD} lists."
+    if summary.pairs:
+        yield f"Samples with a rejected answer: {summary.pairs:,}. Plain fine-tuning trains the chosen one."
+    if summary.labelled_bad:
+        yield f"Samples labelled bad: {summary.labelled_bad:,}. Plain fine-tuning leaves them out."
+    if summary.moved_to_train:
+        yield f"Validation samples that train has too, and that went to train: {summary.moved_to_train:,}."

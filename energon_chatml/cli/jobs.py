@@ -31,7 +31,8 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def report(counts: RowCounts, outcome: str, *, max_rejects: float) -> None:
-    lines = [f"Read {counts.read:,} rows: {counts.written:,} written, {counts.rejected:,} rejected."]
+    dropped = f", {counts.dropped:,} dropped by the transform" if counts.dropped else ""
+    lines = [f"Read {counts.read:,} rows: {counts.written:,} written, {counts.rejected:,} rejected{dropped}."]
     lines += [f"  {count:>9,}  {reason}" for reason, count in counts.rejected_by_reason.items()]
     if counts.rejected:
         with contextlib.suppress(FileNotFoundError):  # the user may have deleted the list since

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import msgspec
+
 from ..errors import DataError
 
 #: The places, in a turn's text, of the name of an object and of its box.
@@ -177,6 +179,6 @@ class Conversation:
 
     def to_json(self) -> bytes:
         """The `KEY.json` part of a shard, which `parse_stored` reads back."""
-        from .stored import encode  # that module needs this one
+        from .stored import as_stored  # that module needs this one
 
-        return encode(self)
+        return msgspec.json.encode(as_stored(self))

@@ -20,7 +20,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 _Weight = Annotated[float, msgspec.Meta(ge=0)]
 
 
-def encode(conversation: Conversation) -> bytes:
+def as_stored(conversation: Conversation) -> dict[str, Any]:
     stored: dict[str, Any] = {} if conversation.id is None else {"id": conversation.id}
     is_misread = _is_misread_as_format_1(conversation)
     if is_misread or conversation.rejected or conversation.meta or conversation.label is not None:
@@ -38,7 +38,7 @@ def encode(conversation: Conversation) -> bytes:
     if "format" in stored:
         stored |= _format_2_fields(conversation)
     stored[ABSENT] = None
-    return msgspec.json.encode(stored)
+    return stored
 
 
 def format_of(json_part: bytes) -> int:
@@ -147,7 +147,7 @@ _DECODER = msgspec.json.Decoder(_Stored)
 
 
 def decode(json_part: object, counts: Mapping[Media, int]) -> Conversation | None:
-    """The conversation exactly as `encode` was given it, or None if another tool wrote this JSON."""
+    """The conversation exactly as `as_stored` was given it, or None if another tool wrote this JSON."""
     try:
         if isinstance(json_part, str | bytes):
             stored = _DECODER.decode(json_part)

@@ -1,5 +1,6 @@
 """Reading the loosely typed values of users' rows."""
 
+import math
 import reprlib
 from typing import Any
 
@@ -7,32 +8,71 @@ import msgspec
 
 from ..errors import DataError
 
+#: An object's values by lower-case name. Parsers take out what they understand, and the rest is reported.
+Fields = dict[str, Any]
 
-def malformed(place: str, value: Any, rule: str) -> DataError:
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+
+
+def malformed(place: str, value: object, rule: str) -> DataError:
     return DataError("malformed_row", f"{place} is {reprlib.repr(value)}, but {rule}.")
 
 
-def fields_of(value: Any, place: str) -> dict[str, Any]:
-    """An object's fields by lower-case name. Nulls are absent fields: Parquet fills gaps with them."""
+def fields_of(value: object, place: str) -> Fields:
+    """A copy of an object's fields. Nulls are absent fields, since Parquet fills gaps with them."""
     if not isinstance(value, dict):
         raise malformed(place, value, "it must be a JSON object")
-    return {str(name).lower(): item for name, item in value.items() if item is not None}
+    return {name: item for name, item in lower_case_names(value).items() if item is not None}
 
 
-def first_of(fields: dict[str, Any], *names: str) -> Any:
+def lower_case_names(value: dict[Any, Any]) -> Fields:
+    fields = {str(name).strip().lower(): item for name, item in value.items()}
+    if len(fields) == len(value):
+        return fields
+    fields = {}
+    for name, item in value.items():  # "Text" beside "text" must not overwrite it
+        lower = str(name).strip().lower()
+        while fields.get(lower) is not None:
+            lower += "_2"
+        fields[lower] = item
+    return fields
+
+
+def take(fields: Fields, *names: str) -> Any:
+    """Remove and return the first of these fields that is there. An empty text yields to a later field."""
+    value = None
     for name in names:
-        if name in fields:
-            return fields[name]
-    return None
+        if name in fields and (value := fields.pop(name)) != "":
+            break
+    return value
 
 
-def as_text(value: Any, place: str) -> str:
+def as_text(value: object, place: str) -> str:
     """Text, where a number counts too: spreadsheets and JSON writers turn "42" into 42."""
     if isinstance(value, str):
         return value
     if type(value) in (int, float) and value == value:  # NaN is pandas' empty cell
         return str(value)
     raise malformed(place, value, "it must be text")
+
+
+def as_flag(value: object) -> bool | None:
+    """True or false, however a table spells it, or None for any other value."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def as_number(value: Any, place: str) -> float:
+    """A number that isn't negative. A table's cell holds it as text, perhaps with a decimal comma."""
+    try:
+        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number <= 1e12:
+        raise malformed(place, value, "it must be a number, and not below 0")
+    return number
 
 
 def from_json(value: Any, place: str) -> Any:

@@ -1,108 +1,105 @@
 """What a row's columns are called, and which type of sample they make."""
 
-import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
-from ..conversation import has_dialect
-from ..conversation.values import first_of
-from ..errors import DataError, UserError
-from ..sources import Batch
-from ..sources.folders import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..conversation.dialects import ROW_KEYS, dialect_of
+from ..conversation.dialects.pairs import CAPTIONS
+from ..conversation.media_uses import OPTION_KEYS
+from ..conversation.reading import Unread
+from ..conversation.values import Fields, as_list, lower_case_names
+from ..errors import UserError
+from ..media.file_names import EXTENSIONS, kind_of
 
 SampleType = Literal["chat", "captioned-image", "audio-text"]
 SAMPLE_TYPES: tuple[SampleType, ...] = get_args(SampleType)
 
-CAPTIONS = ("caption", "captions", "text", "txt", "transcription", "transcript", "sentence")
-IDS = ("id", "image_id", "audio_id")
-
-_SUFFIXES = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES, "video": VIDEO_SUFFIXES}
+#: These name a file of any kind, or just say where a text came from.
+FILE_NAMES = ("file_name", "filename", "file_path", "filepath", "file", "path")
 _ALIASES = {
     **dict.fromkeys(("img", "jpg", "png", "image_path", "img_path", "image_file", "image_url"), "image"),
     **dict.fromkeys(("wav", "audio_path", "audio_file", "audio_filepath", "wav_path"), "audio"),
     **dict.fromkeys(("video_path", "video_file"), "video"),
 }
-# These name a file of any kind, or just say where a text came from.
-_FILE_NAMES = ("file_name", "filename", "file_path", "filepath", "file", "path")
-_MEDIA = frozenset((*_SUFFIXES, *(f"{kind}s" for kind in _SUFFIXES)))
-_OTHER_NAMES = frozenset((*_ALIASES, *_FILE_NAMES))
-_CHAT = """messages conversations conversation system tools history instruction prompt question query input
-    context output completion response answer"""
-_KNOWN = frozenset((*_MEDIA, *CAPTIONS, *IDS, *_CHAT.split()))
-_SURVEYED_ROWS = 200
+_OTHER_NAMES = frozenset((*_ALIASES, *FILE_NAMES))
+_MEDIA = frozenset(name for kind in EXTENSIONS for name in (kind, f"{kind}s", f"{kind}_id"))
+# Options are worded only if the user asks for it, so the parser knows them by a name that no row has.
+_OPTIONS, _LETTERED = "options", "lettered_options"
+_KNOWN = (ROW_KEYS | _MEDIA | OPTION_KEYS | {_OPTIONS}) - {_LETTERED}
 
 
 class Columns:
     """Gives a row's columns their usual names: first by the user's `mapping`, then by common aliases."""
 
-    def __init__(self, mapping: Mapping[str, str]) -> None:
+    def __init__(
+        self, mapping: Mapping[str, str], keep: Iterable[str] = (), ignore: Iterable[str] = ()
+    ) -> None:
         #: From our name to theirs. An empty one of theirs says that there is no such column.
         self.mapping = {ours.strip().lower(): theirs.strip().lower() for ours, theirs in mapping.items()}
+        self.keep, self.ignore = _names(keep), _names(ignore)
         if unknown := self.mapping.keys() - _KNOWN:
             raise UserError(
                 f"A column can't be mapped to {min(unknown)!r}. Write OURS=YOURS, as in caption=description, "
                 f"with one of these on the left: {', '.join(sorted(_KNOWN))}."
             )
-        self.recognised = _KNOWN | _OTHER_NAMES | set(filter(None, self.mapping.values()))
+        theirs = {name for names in self.mapping.values() for name in (names, *_names(names))}
+        #: The names by which a table's header is told from a title above it.
+        self.recognised = (_KNOWN | _OTHER_NAMES | theirs) - {""}
 
-    def __call__(self, row: Any) -> Any:
-        if not isinstance(row, dict):
-            return row
-        fields = {name.strip().lower(): value for name, value in row.items()}
+    def rename(self, row: dict[Any, Any], unread: Unread) -> tuple[Fields, dict[str, Any]]:
+        """The row's fields, nulls included, and the columns to keep. Those set aside go to `unread`."""
+        fields = lower_case_names(row)
+        kept = {name: fields[name] for name in self.keep if fields.get(name) is not None}
         if self.mapping:
-            mapped = {ours: fields.get(theirs) for ours, theirs in self.mapping.items() if theirs in fields}
-            blank = {ours: None for ours, theirs in self.mapping.items() if not theirs}
-            moved = {*self.mapping, *self.mapping.values()}
-            fields = {name: value for name, value in fields.items() if name not in moved} | mapped | blank
+            fields = self._mapped(fields, unread)
+        for name in self.ignore:
+            if name in fields and name not in self.mapping and fields.pop(name) is not None:
+                unread.append((name, None))
         if not _OTHER_NAMES.isdisjoint(fields):
             self._apply_aliases(fields)
-        return fields
+        return fields, kept
 
-    def _apply_aliases(self, fields: dict[str, Any]) -> None:
+    def _mapped(self, fields: Fields, unread: Unread) -> Fields:
+        mapped: Fields = {}
+        used = set()
+        for ours, theirs in self.mapping.items():
+            names = [theirs] if theirs in fields else [name.strip() for name in theirs.split(",")]
+            used.update(names)
+            if len(names) > 1:  # several columns make one list
+                cells = [fields.get(name) for name in names]
+                mapped[ours] = [item for cell in cells for item in as_list(cell) or [""] * (ours == _OPTIONS)]
+            elif theirs in fields or not theirs:
+                mapped[ours] = fields.get(theirs)
+        replaced = self.mapping.keys() - used
+        unread += [(name, None) for name in sorted(replaced) if fields.get(name) is not None]
+        if _OPTIONS in mapped:
+            mapped[_LETTERED] = mapped.pop(_OPTIONS)
+        return {name: value for name, value in fields.items() if name not in used | replaced} | mapped
+
+    def _apply_aliases(self, fields: Fields) -> None:
         for name in [name for name in fields if name in _OTHER_NAMES]:
-            kind = _ALIASES.get(name) or _kind_by_suffix(fields[name])
+            kind = _ALIASES.get(name) or kind_of(fields[name])
             if kind and kind not in self.mapping and not (fields.get(kind) or fields.get(f"{kind}s")):
                 fields[kind] = fields.pop(name)
 
 
-def media_reference(fields: dict[str, Any], kind: str) -> Any:
-    """The image or clip of a row that has just one. Without a column for it, the id may name the file."""
-    for name in (kind, f"{kind}s", *_FILE_NAMES, f"{kind}_id", "url", "id"):
-        if name in fields:
-            return fields[name]
-    return None
-
-
-def survey(batch: Batch, columns: Columns) -> Iterator[Any]:
-    """The first rows that can be parsed."""
-    for _, item in islice(batch.items(), _SURVEYED_ROWS):
-        try:
-            yield columns(batch.parse(item))
-        except DataError:
-            continue
-
-
-def commonest_type(rows: Iterable[Any]) -> SampleType:
-    votes = Counter(filter(None, map(type_of, rows)))
-    return votes.most_common(1)[0][0] if votes else "chat"
-
-
-def type_of(row: Any) -> SampleType | None:
+def type_of(row: object) -> SampleType | None:
+    """The type that a row, or a shard's sample, would have by itself. Its names are in lower case."""
     if not isinstance(row, dict):
         return "chat" if isinstance(row, list) else None
-    if has_dialect(row):
+    fields = {name: value for name, value in row.items() if value is not None}
+    if dialect_of(fields):
         return "chat"
-    if row.get("image") or row.get("images") or "image_id" in row:
+    if fields.get("image") or fields.get("images"):
         return "captioned-image"
-    if row.get("audio") or row.get("audios") or "audio_id" in row:
+    if fields.get("audio") or fields.get("audios") or "audio_id" in fields:
         return "audio-text"
-    if first_of(row, "caption", "captions") is not None:
+    if not fields.keys().isdisjoint(("image_id", *CAPTIONS[:2])):
         return "captioned-image"
-    return "chat" if "text" in row else None
+    return "chat" if "text" in fields else None
 
 
-def _kind_by_suffix(value: Any) -> str | None:
-    suffix = os.path.splitext(value)[1].lower() if isinstance(value, str) else ""
-    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+def _names(names: Iterable[str]) -> list[str]:
+    """Each may be several, with commas between them."""
+    listed = ",".join([names] if isinstance(names, str) else names).split(",")
+    return sorted({name.strip().lower() for name in listed} - {""})

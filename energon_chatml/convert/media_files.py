@@ -4,67 +4,110 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..conversation.reading import MediaUse
+from ..conversation.values import malformed
 from ..errors import DataError
+from ..media.file_names import MediaKind, kind_of, natural_order
 from ..media.images import Picture
 from ..media.nested import map_items
 from ..media.video import SampledVideo, sample_video
-from ..sources.folders import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, natural_order
+from .edits import cut_audio, frame_sampling, resize, span_of
 from .references import locate, read, regular_file_size, unreadable
+
+if TYPE_CHECKING:
+    from ..media.audio import Recording
 
 
 class MediaFiles:
-    """Reads references that start from `root`."""
+    """Reads references that start from `root`. Each path that it finds is added to any `found`."""
 
-    def __init__(self, root: str, *, fps: float, max_frames: int) -> None:
-        self.root, self.fps, self.max_frames = root, fps, max_frames
-        self._last_video: tuple[bytes | str, SampledVideo] | None = None
+    def __init__(self, root: str, *, fps: float, max_frames: int, found: set[str] | None = None) -> None:
+        self.root, self.fps, self.max_frames, self.found = root, fps, max_frames, found
+        # Questions about one video, and segments of one recording, tend to come in a row.
+        self._last_video: tuple[MediaUse, SampledVideo] | None = None
+        self._last_audio: tuple[bytes | str, bytes, Recording] | None = None
 
-    def image(self, reference: Any) -> bytes:
-        location = locate(reference, self.root, IMAGE_SUFFIXES)
+    def image(self, use: MediaUse) -> tuple[bytes, Picture | None]:
+        """Also returns the original, if the row had the image resized."""
+        location = self._locate(use.file, "image")
         with _naming(location):
             data = read(location)
-            Picture.open(data).check_whole()
-        return data
+            picture = Picture.open(data)
+            picture.check_whole()
+            resized = resize(picture, use, is_frame=False)
+        return (data, None) if resized is None else (resized, picture)
 
-    def audio(self, reference: Any) -> bytes:
-        from ..media.audio import Recording  # most datasets have none, and its libraries load slowly
-
-        location = locate(reference, self.root, AUDIO_SUFFIXES)
+    def audio(self, use: MediaUse) -> bytes:
+        location = self._locate(use.file, "audio")
         with _naming(location):
-            data = read(location)
-            Recording.open(data).check_whole()
-        return data
+            if self._last_audio is None or self._last_audio[0] != location:
+                from ..media.audio import Recording  # most datasets have none, and its libraries load slowly
 
-    def video(self, reference: Any) -> SampledVideo:
-        if isinstance(reference, list):
-            return self._frames(reference)
-        location = locate(reference, self.root, VIDEO_SUFFIXES)
-        # Questions about one video tend to come in a row.
-        if self._last_video is None or self._last_video[0] != location:
-            with _naming(location):
-                self._last_video = location, self._sample(location)
+                recording = Recording.open(data := read(location))
+                recording.check_whole()
+                self._last_audio = location, data, recording
+            _, data, recording = self._last_audio
+            span = span_of(use, recording.seconds)
+            return data if span is None else cut_audio(recording, *span)
+
+    def video(self, use: MediaUse) -> SampledVideo:
+        if self._last_video is None or self._last_video[0] != use:
+            video = self._sample(use)
+            if use.size or use.min_pixels or use.max_pixels:
+                video.frames[:] = [resize(Picture.open(f), use, is_frame=True) or f for f in video.frames]
+            self._last_video = use, video
         return self._last_video[1]
 
-    def _sample(self, location: bytes | str) -> SampledVideo:
-        if isinstance(location, bytes):
-            return sample_video(location, fps=self.fps, max_frames=self.max_frames)
-        if os.path.isdir(location):
-            names = [name for name in os.listdir(location) if name.lower().endswith(IMAGE_SUFFIXES)]
-            visible = sorted((name for name in names if name[0] != "."), key=natural_order)
-            return self._frames([os.path.join(location, name) for name in visible])
-        regular_file_size(location)
-        return sample_video(Path(location), fps=self.fps, max_frames=self.max_frames)
+    def soundtrack(self, use: MediaUse) -> bytes:
+        from ..media.soundtracks import read_soundtrack
 
-    def _frames(self, references: list[Any]) -> SampledVideo:
+        location = None if isinstance(use.file, list) else self._locate(use.file, "video")
+        if location is None or (isinstance(location, str) and os.path.isdir(location)):
+            raise malformed("the video", use.file, "frames have no soundtrack. Drop use_audio_in_video")
+        with _naming(location):
+            return cut_audio(read_soundtrack(_as_source(location), lambda seconds: span_of(use, seconds)))
+
+    def _locate(self, reference: Any, kind: MediaKind) -> bytes | str:
+        location = locate(reference, self.root, kind)
+        if self.found is not None and isinstance(location, str):
+            self.found.add(location)
+        return location
+
+    def _sample(self, use: MediaUse) -> SampledVideo:
+        if isinstance(use.file, list):
+            return self._frames(use.file, use)
+        location = self._locate(use.file, "video")
+        with _naming(location):
+            if isinstance(location, str) and os.path.isdir(location):
+                names = [name for name in os.listdir(location) if kind_of(name) == "image" and name[0] != "."]
+                return self._frames(
+                    [os.path.join(location, n) for n in sorted(names, key=natural_order)], use
+                )
+            times = frame_sampling(use, fps=self.fps, max_frames=self.max_frames)
+            return sample_video(_as_source(location), choose_times=times)
+
+    def _frames(self, references: list[Any], use: MediaUse) -> SampledVideo:
         """Frames that someone has extracted already, which we take to be 1/fps apart."""
-        if not references:
+        fps = use.fps or self.fps
+        start, end = span_of(use, len(references) / fps) or (0, len(references) / fps)
+        inside = [index for index in range(len(references)) if start - 1e-9 <= index / fps < end]
+        if not inside:
             raise DataError("damaged_video", "the video has no frames. Add them, or remove the row.")
-        count = min(len(references), self.max_frames)
-        chosen = [place * len(references) // count for place in range(count)]
-        frames = map_items(self.image, [references[index] for index in chosen], "frame")
-        return SampledVideo(frames, [round(index / self.fps, 6) for index in chosen])
+        count = min(len(inside), use.frame_count or min(use.max_frames or self.max_frames, self.max_frames))
+        chosen = [inside[place * len(inside) // count] for place in range(count)]
+        if self.found is not None:  # frames that are sampled away weren't passed over
+            self.found.update(os.path.join(self.root, name) for name in references if isinstance(name, str))
+        frames = map_items(lambda index: self.image(MediaUse(references[index]))[0], chosen, "frame")
+        return SampledVideo(frames, [round(max(index / fps - start, 0), 6) for index in chosen])
+
+
+def _as_source(location: bytes | str) -> bytes | Path:
+    if isinstance(location, bytes):
+        return location
+    regular_file_size(location)
+    return Path(location)
 
 
 @contextlib.contextmanager

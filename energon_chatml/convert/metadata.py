@@ -1,11 +1,7 @@
 """The .nv-meta folder. It holds what `energon prepare` would write, made from the shards' listings."""
 
-import contextlib
-import errno
 import importlib.metadata
 import json
-import os
-import sqlite3
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,30 +11,18 @@ import xxhash
 import yaml
 
 from ..conversation.stored import ABSENT
-from ..jobs.files import unfinished_name
 from ..jobs.journal import Journal
-from .columns import SampleType
+from .columns import SAMPLE_TYPES, SampleType
+from .indexes import ShardIndex, write_index
 from .shards import BLOCK, member_size, read_listing
 from .split import Shard
 
-FORMAT_VERSION = 1
 META = ".nv-meta"
+#: Our own notes on a dataset, in that folder.
+NOTES = "energon_chatml.json"
 
 _CLASS_PREFIXES = {"chat": "ChatML", "captioned-image": "CaptionedImage", "audio-text": "AudioText"}
 _BRIDGE_MODULE = "megatron.bridge.data.energon.task_encoder_utils"
-# Energon's tables. The rows arrive in the indexes' order, so making those first spares a sort.
-_SCHEMA = """
-PRAGMA journal_mode = OFF;
-PRAGMA synchronous = OFF;
-CREATE TABLE samples (tar_file_id INTEGER NOT NULL, sample_key TEXT NOT NULL UNIQUE,
-    sample_index INTEGER NOT NULL, byte_offset INTEGER, byte_size INTEGER);
-CREATE TABLE sample_parts (tar_file_id INTEGER, sample_index INTEGER, part_name TEXT,
-    content_byte_offset INTEGER, content_byte_size INTEGER);
-CREATE INDEX idx_samples_by_tar_and_idx ON samples(tar_file_id, sample_index);
-CREATE INDEX idx_sample_parts_seq ON sample_parts(tar_file_id, sample_index, content_byte_offset);
-CREATE INDEX idx_sample_parts_full
-    ON sample_parts(tar_file_id, sample_index, part_name, content_byte_offset, content_byte_size);
-"""
 
 
 def dataset_yaml(sample_type: SampleType) -> bytes:
@@ -47,29 +31,51 @@ def dataset_yaml(sample_type: SampleType) -> bytes:
     return to_yaml({**_class("energon_chatml", f"{prefix}Webdataset"), "sample_type": sample_class})
 
 
+def type_in_yaml(text: bytes) -> SampleType | None:
+    """The type of a dataset.yaml that names one of our factories, and lets it find the parts by itself."""
+    try:
+        settings = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return None
+    if not isinstance(settings, dict) or not settings.keys().isdisjoint(("field_map", "sample_loader")):
+        return None
+    if not str(settings.get("__module__")).startswith("energon_chatml"):
+        return None
+    return next(
+        (t for t in SAMPLE_TYPES if settings.get("__class__") == f"{_CLASS_PREFIXES[t]}Webdataset"), None
+    )
+
+
 def to_yaml(value: Any) -> bytes:
     return yaml.safe_dump(value, sort_keys=False).encode()
 
 
+def index_files(counts: dict[str, int], content: xxhash.xxh3_128) -> dict[str, bytes]:
+    """The small files that go with index.sqlite. `content` is a hash of the shards."""
+    info = {"energon_version": importlib.metadata.version("megatron-energon"), "shard_counts": counts}
+    return {
+        # Energon keeps a join for as long as this stays the same, so it follows from the content.
+        "index.uuid": str(uuid.UUID(bytes=content.digest(), version=4)).encode(),
+        ".info.json": json.dumps(info, indent=2).encode(),
+    }
+
+
 def write_metadata(
-    out: Path, shards: Sequence[Shard], sample_type: SampleType, journal: Journal
+    out: Path, shards: Sequence[Shard], sample_type: SampleType, version: int, journal: Journal
 ) -> tuple[dict[str, int], list[Path]]:
     """Returns the number of samples in each shard, by name, and the files that make the dataset load."""
     meta = out / META
     meta.mkdir(exist_ok=True)
-    counts = _write_index(meta / "index.sqlite", shards, journal)
-    # Energon keeps a join for as long as this stays the same, so it follows from the content.
+    indexes = (_index_of(number, shard) for number, shard in enumerate(shards))
+    sizes = write_index(meta / "index.sqlite", indexes, scratch=journal.folder)
+    counts = {shard.path.name: size for shard, size in zip(shards, sizes, strict=True)}
     content = xxhash.xxh3_128(json.dumps(counts).encode())
     for shard in shards:
         content.update(shard.listing_path.read_bytes())
-    info = {"energon_version": importlib.metadata.version("megatron-energon"), "shard_counts": counts}
-    files = {
-        "index.uuid": str(uuid.UUID(bytes=content.digest(), version=4)).encode(),
-        ".info.json": json.dumps(info, indent=2).encode(),
-        "energon_chatml.json": json.dumps({"format": FORMAT_VERSION, "type": sample_type}).encode(),
-    }
-    splits = {name: [shard.path.name for shard in shards if shard.split == name] for name in ("train", "val")}
-    files["split.yaml"] = to_yaml({"split_parts": {**splits, "test": []}, "exclude": []})
+    files = index_files(counts, content)
+    files[NOTES] = json.dumps({"format": version, "type": sample_type, "interleaved": True}).encode()
+    splits = {name: [s.path.name for s in shards if s.split == name] for name in ("train", "val", "test")}
+    files["split.yaml"] = to_yaml({"split_parts": splits, "exclude": []})
     if sample_type == "chat":
         files["bridge.yaml"] = _bridge_yaml()
     files["dataset.yaml"] = dataset_yaml(sample_type)  # last: nothing loads without it
@@ -88,21 +94,7 @@ def _bridge_yaml() -> bytes:
     return to_yaml({**_class(_BRIDGE_MODULE, "ChatMLWebdataset"), "field_map": fields})
 
 
-def _write_index(path: Path, shards: Sequence[Shard], journal: Journal) -> dict[str, int]:
-    unfinished = unfinished_name(journal.folder)
-    try:
-        # No one else knows this file, and cluster file systems often have no locks.
-        with contextlib.closing(sqlite3.connect(f"{unfinished.as_uri()}?nolock=1", uri=True)) as database:
-            database.executescript(_SCHEMA)
-            counts = {shard.path.name: _index_shard(database, n, shard) for n, shard in enumerate(shards)}
-            database.commit()
-    except sqlite3.OperationalError as error:
-        raise OSError(errno.ENOSPC if "full" in str(error) else errno.EIO, str(error), str(path)) from None
-    os.replace(unfinished, path)
-    return counts
-
-
-def _index_shard(database: sqlite3.Connection, number: int, shard: Shard) -> int:
+def _index_of(number: int, shard: Shard) -> ShardIndex:
     samples, parts, offset = [], [], 0
     for index, entry in enumerate(read_listing(shard.listing_path)):
         start = offset
@@ -110,6 +102,4 @@ def _index_shard(database: sqlite3.Connection, number: int, shard: Shard) -> int
             parts.append((number, index, name, offset + BLOCK, size))
             offset += member_size(size)
         samples.append((number, entry.key, index, start, offset - start))
-    database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", samples)
-    database.executemany("INSERT INTO sample_parts VALUES (?, ?, ?, ?, ?)", parts)
-    return len(samples)
+    return ShardIndex(samples, parts)

@@ -1,32 +1,33 @@
-"""`prepare`: Energon's own indexer over tar files that exist already, and then the right dataset.yaml."""
+"""`prepare`: an index, a split and the right dataset.yaml for tar files that exist already."""
 
 import contextlib
-import io
-import logging
+import importlib
+import json
 import os
 import re
-import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import msgspec
+import xxhash
 from tqdm import tqdm
 
-from ..conversation import has_dialect
-from ..errors import DataError, UserError
-from ..jobs.files import whole_file
-from ..jobs.local import available_cores
-from ..media.nested import AUDIO_LISTS, IMAGE_LISTS, VIDEO_LISTS, extension_of
-from ..sources.folders import AUDIO_SUFFIXES, IMAGE_SUFFIXES, natural_order, walk
-from ..sources.json_lines import parse_json
+from ..errors import UserError
+from ..jobs.local import available_cores, run_locally
+from ..media.file_names import natural_order
+from ..sources.listings import is_hidden, walk
+from ..storage import write_whole
 from .columns import SampleType
 from .conversion import DEFAULT_VAL, check_val
-from .metadata import META, dataset_yaml, to_yaml
+from .foreign_shards import Scan, ScanTask, require_ending, scan, type_of_shard
+from .indexes import ShardIndex, write_index
+from .metadata import META, NOTES, dataset_yaml, index_files, to_yaml, type_in_yaml
 from .shard_splits import extend_split, new_split, read_split, shards_in
 
-_SURVEYED_MEMBERS = 200
-_ENERGONS_SPLIT = "split.unused.yaml"
+_PACKED_SHARD = re.compile(r".*\.(tar\.(gz|zst|bz2|xz)|tgz)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class PrepareSummary:
     sample_type: SampleType | None
     shards: int
     samples_by_split: dict[str, int]
+    #: For each part that our factory doesn't read, the number of samples that have it.
+    unread_parts: dict[str, int]
+    #: The folder's files that are neither shards nor their indexes.
+    unread_files: list[str]
 
 
 def prepare(
@@ -47,122 +52,79 @@ def prepare(
 ) -> PrepareSummary:
     """Index every tar file under `folder`, split them by whole shard, and write a dataset.yaml.
 
-    An existing dataset.yaml and split.yaml are kept unless `overwrite` is set; new shards then join train.
+    An existing dataset.yaml and split.yaml are kept unless `overwrite` is set; new shards are added to it.
     """
     check_val(val)
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
     meta = folder / META
-    names = _shard_names(folder)
+    names, unread_files = _shard_names(folder)
     writes_yaml = overwrite or not (meta / "dataset.yaml").exists()
     if sample_type and not writes_yaml:
         raise UserError(f"{meta / 'dataset.yaml'} exists. Add --overwrite to give it the type {sample_type}.")
     if writes_yaml:
-        sample_type = sample_type or _type_of_shard(folder / names[0])
+        sample_type = sample_type or type_of_shard(folder / names[0])
+    read_as = sample_type or type_in_yaml((meta / "dataset.yaml").read_bytes())
     earlier = None if overwrite else read_split(meta / "split.yaml")
     split = extend_split(earlier, names) if earlier else {"split_parts": new_split(names, val)}
-    counts = _index(folder, names, min(workers or available_cores(), len(names)))
+    counts, unread_parts = _index(folder, names, read_as, workers or available_cores())
     if split != earlier:
-        with whole_file(meta / "split.yaml") as file:
-            file.write(to_yaml(split))
+        write_whole(meta / "split.yaml", to_yaml(split))
     if sample_type:
-        with whole_file(meta / "dataset.yaml") as file:
-            file.write(dataset_yaml(sample_type))
+        notes = json.loads((meta / NOTES).read_bytes()) if (meta / NOTES).exists() else {}
+        write_whole(meta / NOTES, json.dumps({**notes, "type": sample_type, "interleaved": True}).encode())
+        write_whole(meta / "dataset.yaml", dataset_yaml(sample_type))
     samples = {part: sum(counts[name] for name in shards_in(split, part)) for part in split["split_parts"]}
-    return PrepareSummary(sample_type, len(names), samples)
+    return PrepareSummary(sample_type, len(names), samples, dict(unread_parts), unread_files)
 
 
-def _shard_names(folder: Path) -> list[str]:
-    paths = (Path(parent, name) for parent, names in walk(folder, ()) for name in names)
-    names = sorted(
-        (str(path.relative_to(folder)) for path in paths if path.suffix == ".tar"), key=natural_order
+def _shard_names(folder: Path) -> tuple[list[str], list[str]]:
+    """The shards' paths from `folder`, and those of its other files."""
+    paths = (
+        Path(parent, name) for parent, _, names in walk(folder, ()) for name in names if not is_hidden(name)
     )
+    files = sorted((str(path.relative_to(folder)) for path in paths), key=natural_order)
+    names = [name for name in files if name.endswith(".tar")]
     if not names:
         raise UserError(f"{folder} holds no .tar file. Unzip any .tar.gz; for rows, use `convert`.")
+    plain = {name.removesuffix(".tar") for name in names}
+    for name in files:
+        if _PACKED_SHARD.fullmatch(name) and name.rpartition(".")[0].removesuffix(".tar") not in plain:
+            raise UserError(
+                f"{folder / name} is compressed, so Energon can't read it. Unzip it, or move it away."
+            )
     if odd := next((name for name in names if re.search(r"[{}\\]", name)), None):
         raise UserError(
             f"{folder / odd}: Energon reads braces and backslashes as a pattern. Rename the file."
         )
     for name in names:
-        _require_ending(folder / name)
-    return names
+        require_ending(folder / name)
+    return names, [name for name in files if not name.endswith((".tar", ".tar.idx"))]
 
 
-def _require_ending(path: Path) -> None:
-    """A tar file that was cut between two members would pass for a shorter one."""
-    with open(path, "rb") as file:
-        file.seek(max(path.stat().st_size - tarfile.BLOCKSIZE, 0))
-        if file.read() != bytes(tarfile.BLOCKSIZE):
-            raise _damaged(path, "it doesn't end as one does")
+def _index(
+    folder: Path, names: list[str], sample_type: SampleType | None, workers: int
+) -> tuple[dict[str, int], Counter[str]]:
+    """Returns the number of samples in each shard, and of those that have each unread part."""
+    importlib.import_module(".._energon.names", __package__)  # once here, and not in every worker
+    tasks: Any = [ScanTask(number, folder / name, sample_type) for number, name in enumerate(names)]
+    content, unread = xxhash.xxh3_128(json.dumps(names).encode()), Counter[str]()
 
+    def in_order(scans: Iterator[Scan]) -> Iterator[ShardIndex]:
+        waiting: dict[int, Scan] = {}
+        for number in tqdm(range(len(names)), disable=None, leave=False):
+            while number not in waiting:
+                done = next(scans)
+                waiting[done.number] = done
+            _, index, unread_parts = waiting.pop(number)
+            unread.update(unread_parts)
+            content.update(msgspec.msgpack.encode(index))
+            yield index
 
-def _damaged(path: Path, cause: object) -> UserError:
-    return UserError(f"{path} is cut short, or not a plain tar file ({cause}). Replace or remove it.")
-
-
-@contextlib.contextmanager
-def _open_shard(path: Path) -> Iterator[tarfile.TarFile]:
-    try:
-        with tarfile.open(path, "r:") as tar:
-            yield tar
-    except tarfile.TarError as error:
-        raise _damaged(path, error) from None
-
-
-def _type_of_shard(path: Path) -> SampleType:
-    parts, is_chat = set(), False
-    with _open_shard(path) as tar:
-        for member in filter(tarfile.TarInfo.isreg, islice(tar, _SURVEYED_MEMBERS)):
-            parts.add(extension_of(member.name))
-            if member.name.lower().endswith(".json") and (content := tar.extractfile(member)):
-                with contextlib.suppress(DataError):
-                    row = parse_json(content.read())
-                    is_chat |= isinstance(row, list) or (isinstance(row, dict) and has_dialect(row))
-    if is_chat or not parts.isdisjoint(IMAGE_LISTS + VIDEO_LISTS + AUDIO_LISTS):
-        return "chat"
-    suffixes = {f".{part}" for part in parts}
-    if not suffixes.isdisjoint(AUDIO_SUFFIXES):
-        return "audio-text"
-    if not suffixes.isdisjoint(IMAGE_SUFFIXES):
-        return "captioned-image"
-    if parts == {"json"}:
-        return "chat"
-    raise UserError(
-        f"{path} has the parts {sorted(parts)}, which match no sample type. Name one with --type."
-    )
-
-
-def _index(folder: Path, names: list[str], workers: int) -> dict[str, int]:
-    from megatron.energon import BaseWebdatasetFactory
-
-    said = io.StringIO()
-    logger = logging.getLogger(BaseWebdatasetFactory.prepare_dataset.__module__)
-    was_disabled, logger.disabled = logger.disabled, True  # it logs a traceback for a damaged shard
-    try:
-        with contextlib.redirect_stdout(said):
-            BaseWebdatasetFactory.prepare_dataset(
-                folder,
-                names,
-                split_parts_ratio=[("train", 1)],
-                split_config=_ENERGONS_SPLIT,
-                workers=workers,
-                progress_fn=lambda items, total: iter(tqdm(items, total=total, disable=None, leave=False)),
-            )
-    except SystemExit:  # how Energon reports a repeated key, after printing it
-        example = "".join(re.findall('key: (".*")', said.getvalue()))
-        raise UserError(
-            f"{folder}: two samples have the key {example}, and Energon needs each to be unique. "
-            "`energon prepare --fix-duplicates` renames them."
-        ) from None
-    except AssertionError as error:
-        if not (failed := re.fullmatch(r"Shard (.*) has no samples\.", str(error))):
-            raise
-        with _open_shard(folder / failed[1]) as tar:
-            tar.getmembers()
-        raise UserError(
-            f"{folder / failed[1]} holds no sample, or its index can't be written beside it. "
-            "Remove it, or check the folder's permissions and free space."
-        ) from None
-    finally:
-        logger.disabled = was_disabled
-        (folder / META / _ENERGONS_SPLIT).unlink(missing_ok=True)
-    return parse_json((folder / META / ".info.json").read_bytes())["shard_counts"]
+    meta = folder / META
+    meta.mkdir(exist_ok=True)
+    with contextlib.closing(run_locally(scan, tasks, workers)) as scans:  # type: ignore[arg-type]
+        sizes = write_index(meta / "index.sqlite", in_order(scans), scratch=meta)
+    counts = dict(zip(names, sizes, strict=True))
+    for name, data in index_files(counts, content).items():
+        write_whole(meta / name, data)
+    return counts, unread

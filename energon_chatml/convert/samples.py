@@ -1,53 +1,80 @@
-"""One row as the parts of one sample."""
+"""A draft and its media files as the parts of one sample."""
 
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from ..conversation import Media, has_dialect, parse_row
-from ..conversation.values import as_list, as_text, first_of, malformed
+from ..conversation import Conversation, Media
+from ..conversation.stored import as_stored
 from ..errors import DataError
-from .columns import CAPTIONS, IDS, SampleType, media_reference
+from ..media.images import Picture
+from .columns import SampleType
+from .drafts import Draft
 from .media_files import MediaFiles
 
 MAX_PART_BYTES = 4 << 30
 _PICKLE_PROTOCOL = 4
+_CONTENT_FIELDS = ("conversations", "turns", "document", "text", "caption")
 
 
 class Sample(NamedTuple):
     parts: dict[str, bytes]
-    #: A hash of each image, video and clip, or of the text if there are none. These decide the split.
+    #: A hash of each image, video and clip, and last one of the whole content. These decide the split.
     fingerprints: list[int]
 
 
-def make_sample(sample_type: SampleType, row: Any, files: MediaFiles) -> Sample:
+def make_sample(sample_type: SampleType, draft: Draft, files: MediaFiles) -> Sample:
+    conversation = draft.conversation
     if sample_type == "chat":
-        return _chat(row, files)
-    if not isinstance(row, dict):
-        raise malformed("the row", row, "it must be a JSON object")
-    if has_dialect(row):
-        raise _unmatched(row, f"it is a chat, in a dataset of the type {sample_type}. Convert chats apart")
+        return _chat(draft, files)
     if sample_type == "captioned-image":
-        caption = _caption(row, "image")
-        image = files.image(_only_reference(row, "image"))
-        description = {"id": first_of(row, *IDS), "caption": caption}
-        return Sample({"json": msgspec.json.encode(description), "jpg": image}, [xxh3_64_intdigest(image)])
-    if (text := _caption(row, "audio")) is None:
-        raise _unmatched(row, "an audio clip needs a caption. Add one")
-    audio = files.audio(_only_reference(row, "audio"))
-    description = {"id": first_of(row, *IDS), "text": text}
-    return Sample({"json": msgspec.json.encode(description), "wav": audio}, [xxh3_64_intdigest(audio)])
+        part, text_name, media = "jpg", "caption", files.image(draft.uses[Media.IMAGE][0])[0]
+    else:
+        part, text_name, media = "wav", "text", files.audio(draft.uses[Media.AUDIO][0])
+    stored = {"id": conversation.id, text_name: conversation.text}
+    if conversation.meta:
+        stored = {"format": 2, **stored, "meta": conversation.meta}
+    return Sample({"json": _encode(stored), part: media}, fingerprints_of(stored, [media]))
 
 
-def _chat(row: Any, files: MediaFiles) -> Sample:
-    conversation, references = parse_row(row)
-    images = [files.image(reference) for reference in references[Media.IMAGE]]
-    videos = [files.video(reference) for reference in references[Media.VIDEO]]
-    audios = [files.audio(reference) for reference in references[Media.AUDIO]]
-    conversation.video_timestamps = [video.timestamps_seconds for video in videos]
-    parts = {"json": conversation.to_json()}
+def fingerprints_of(stored: dict[str, Any], media: Sequence[bytes]) -> list[int]:
+    """`stored` is the JSON part, and `media` the images, each video's joined frames, and the clips.
+
+    The id, the label and the kept columns are no part of the content.
+    """
+    fingerprints = list(map(xxh3_64_intdigest, media))
+    content = next((stored[name] for name in _CONTENT_FIELDS if name in stored), None)
+    fingerprints.append(xxh3_64_intdigest(_encode((content, fingerprints))))
+    return fingerprints
+
+
+def _encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, UnicodeError) as error:  # only a transform can put such a value in a row
+        raise DataError("malformed_row", f"a value can't be stored as JSON ({error}). Convert it.") from None
+
+
+def _chat(draft: Draft, files: MediaFiles) -> Sample:
+    conversation, uses = draft.conversation, draft.uses
+    images = []
+    for number, use in enumerate(uses[Media.IMAGE]):
+        image, original = files.image(use)
+        images.append(image)
+        if original is not None:
+            _scale_boxes(conversation, number, original, Picture.open(image))
+    videos = [files.video(use) for use in uses[Media.VIDEO]]
+    audios = [files.audio(use) for use in uses[Media.AUDIO]]
+    for number, use in enumerate(uses[Media.VIDEO]):
+        conversation.video_timestamps.append(videos[number].timestamps_seconds)
+        if use.with_soundtrack:
+            conversation.soundtracks[number] = len(audios)
+            audios.append(files.soundtrack(use))
+    stored = as_stored(conversation)
+    parts = {"json": _encode(stored)}
     for name, items in (("jpgs", images), ("videos", [video.frames for video in videos]), ("wavs", audios)):
         if items:
             parts[name] = pickle.dumps(items, _PICKLE_PROTOCOL)
@@ -55,31 +82,15 @@ def _chat(row: Any, files: MediaFiles) -> Sample:
                 raise DataError(
                     "too_large", f"the row's {name} pass {MAX_PART_BYTES:,} bytes. Split the row."
                 )
-    contents = [*images, *(b"".join(video.frames) for video in videos), *audios] or [parts["json"]]
-    return Sample(parts, [xxh3_64_intdigest(content) for content in contents])
+    media = [*images, *(b"".join(video.frames) for video in videos), *audios]
+    return Sample(parts, fingerprints_of(stored, media))
 
 
-def _only_reference(row: dict[str, Any], kind: str) -> Any:
-    references = as_list(media_reference(row, kind))
-    if len(references) != 1:
-        raise _unmatched(
-            row, f"it names {len(references)} {kind} files and needs one. Try --column {kind}=NAME"
-        )
-    return references[0]
-
-
-def _caption(row: dict[str, Any], kind: str) -> str | None:
-    if row.keys().isdisjoint(CAPTIONS):
-        used = (kind, f"{kind}s", *IDS)
-        if any(isinstance(value, str | list) for name, value in row.items() if name not in used):
-            raise _unmatched(
-                row, "none is known as a caption. Give --column caption=NAME, or --column caption= for none"
-            )
-    captions = next(filter(None, (as_list(row.get(name)) for name in CAPTIONS)), [])
-    if len(captions) > 1:
-        raise malformed("the caption", captions, "a sample has just one. Give each caption a row of its own")
-    return as_text(captions[0], "the caption") or None if captions else None
-
-
-def _unmatched(row: dict[str, Any], why: str) -> DataError:
-    return DataError("unknown_dialect", f"the row has the keys {list(row)!r:.400}, but {why}.")
+def _scale_boxes(conversation: Conversation, image: int, original: Picture, resized: Picture) -> None:
+    factors = (resized.width / original.width, resized.height / original.height) * 2
+    for turn in conversation.turns + conversation.rejected:
+        for box in turn.boxes:
+            if box.image == image and box.unit == "pixels":
+                box.coordinates = [
+                    value * factor for value, factor in zip(box.coordinates, factors, strict=False)
+                ]

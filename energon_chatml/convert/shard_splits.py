@@ -1,7 +1,6 @@
 """split.yaml for tar files that exist already, which can be split only by whole shard."""
 
 import random
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,14 @@ import yaml
 from braceexpand import braceexpand
 
 from ..errors import UserError
-
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+from ..sources.splits import split_named
 
 
 def new_split(names: list[str], val: float) -> dict[str, list[str]]:
     """By name where the shards' names say so. Otherwise val gets at least one, if train keeps one."""
     parts: dict[str, list[str]] = {"train": [], "val": [], "test": []}
     for name in names:
-        parts[(_SPLIT_IN_NAME.findall(name.lower()) or ["train"])[0]].append(name)
+        parts[split_named(name.split("/")) or "train"].append(name)
     if not parts["train"]:
         parts = {"train": names, "val": [], "test": []}
     if val and not parts["val"]:
@@ -50,5 +48,10 @@ def extend_split(earlier: dict[str, Any], names: list[str]) -> dict[str, Any]:
     if listed == present:
         return earlier
     parts = {part: [name for name in shards if name in present] for part, shards in parts.items()}
-    parts.setdefault("train", []).extend(name for name in names if name not in listed)
+    named = {name: split_named(name.split("/")) or "train" for name in names}
+    for name in names:
+        if name not in listed:
+            # As in a new split, the names say nothing if none of them is for train.
+            is_followed = named[name] in parts and "train" in named.values()
+            parts.setdefault(named[name] if is_followed else "train", []).append(name)
     return {**earlier, "split_parts": parts}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-import numpy as np
 
 from ..jobs.files import leave_the_cache
 from ..jobs.journal import Journal
+from .indexes import encode_offsets
 from .samples import Sample
 
 BLOCK = tarfile.BLOCKSIZE
@@ -85,9 +85,9 @@ class ShardWriter(contextlib.ExitStack):
         self.journal.write(self.listing_path, msgspec.msgpack.encode(self.entries))
         self.files = [self.path, self.listing_path]
         if self.indexed:
-            offsets = np.array([0, *accumulate(entry.size for entry in self.entries)], "<u8")
             self.files.append(self.path.with_suffix(".tar.idx"))
-            self.journal.write(self.files[-1], offsets.tobytes())
+            offsets = [0, *accumulate(entry.size for entry in self.entries)]
+            self.journal.write(self.files[-1], encode_offsets(offsets))
 
 
 def _header(name: bytes, size: int) -> bytes:

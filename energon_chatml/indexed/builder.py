@@ -69,8 +69,10 @@ class _BufferedFile:
     closed = property(lambda self: self._file.closed)
 
     def __del__(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        try:  # noqa: SIM105 (at exit, modules such as contextlib may be gone already)
             self.drain()
+        except (OSError, ValueError):
+            pass
 
     def drain(self) -> None:
         if self.waiting:
@@ -148,6 +150,8 @@ def finalize(self: Any, idx_path: str) -> None:
     """Close the .bin file and write the .idx file, which appears only if all goes well."""
     with _index_file(str(idx_path)) as file:
         self.data_file.close()
+        if self.document_indices[-1] != len(self.sequence_lengths):  # the last end_document is missing
+            self.document_indices.append(len(self.sequence_lengths))
         write_index(
             file,
             dtype=self.dtype,

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +16,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RowCounts:
-    """`read` is counted as the input is cut up, and always equals `written + rejected`."""
+    """`read` is counted as the input is cut up, and always equals `written + rejected + dropped`."""
 
     read: int
     written: int
     rejected_by_reason: dict[str, int]
     #: Lists each rejected row's file, line, reason and message.
     rejects_path: str
+    #: The rows for which the user's transform returned nothing.
+    dropped: int = field(default=0, kw_only=True)
+
+    def without_dropped(self, dropped: int) -> "RowCounts":
+        """A task counts each row that raised no error as written."""
+        return replace(self, written=self.written - dropped, dropped=dropped)
 
     @property
     def rejected(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
+from .file_names import EXTENSIONS, extension_of
 from .images import Picture
 from .pickles import MAX_ITEMS, load_lists
 from .specs import ImageSpec, array_to_rgb
@@ -17,14 +18,8 @@ from .video import sample_video
 IMAGE_LISTS = ("jpgs",)
 VIDEO_LISTS = ("videos", "mp4s")
 AUDIO_LISTS = ("wavs", "mp3s", "flacs", "audios")
-IMAGE_FILES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jp2")
-VIDEO_FILES = ("mp4", "mov", "mkv", "webm", "avi")
-AUDIO_FILES = ("wav", "flac", "mp3", "ogg", "opus", "m4a")
+IMAGE_FILES, VIDEO_FILES, AUDIO_FILES = EXTENSIONS["image"], EXTENSIONS["video"], EXTENSIONS["audio"]
 MAX_PIXELS_IN_PART = 2**32  # 2,000 full-HD frames
-
-
-def extension_of(name: str) -> str:
-    return name.rpartition(".")[2].lower()
 
 
 def map_items(function: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[Any]:

@@ -6,7 +6,7 @@ each chosen frame, and leaves out frames on which no other depends. The pixels a
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,9 +20,12 @@ from .images import MAX_PIXELS, encode_jpeg
 
 DEFAULT_FPS = 2.0
 DEFAULT_MAX_FRAMES = 128
-_JPEG_QUALITY = 90
+JPEG_QUALITY = 90
 # In these, a packet states when its frame is shown. AVI and bare streams give only the order of decoding.
 _TIMED_CONTAINERS = ("mov", "matroska", "flv", "mpegts")
+
+#: Takes a video's duration, and returns the times to sample and the time before which all frames must lie.
+ChooseTimes = Callable[[float], tuple[list[float], float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,13 +56,25 @@ def sample_times(duration_seconds: float, *, fps: float, max_frames: int) -> lis
 
 
 def sample_video(
-    source: bytes | Path, *, fps: float = DEFAULT_FPS, max_frames: int = DEFAULT_MAX_FRAMES
+    source: bytes | Path,
+    *,
+    fps: float = DEFAULT_FPS,
+    max_frames: int = DEFAULT_MAX_FRAMES,
+    choose_times: ChooseTimes | None = None,
 ) -> SampledVideo:
-    """Take the frame nearest to each sample time, upright, and no frame twice."""
+    """Take the frame nearest to each sample time, upright, and no frame twice.
+
+    `choose_times` replaces `fps` and `max_frames`. The timestamps count from the first sample time.
+    """
     with open_container(source, "video") as container:
         timeline = _read_timeline(container)
-    wanted = sample_times(timeline.duration_seconds, fps=fps, max_frames=max_frames)
-    chosen = sorted({_nearest(timeline.seconds, time) for time in wanted})
+    if choose_times is None:
+        wanted, end = sample_times(timeline.duration_seconds, fps=fps, max_frames=max_frames), math.inf
+    else:
+        wanted, end = choose_times(timeline.duration_seconds)
+    last = max(bisect_left(timeline.seconds, end - 1e-6) - 1, 0)
+    first = min(bisect_left(timeline.seconds, wanted[0] - 1e-6), last)
+    chosen = sorted({min(max(_nearest(timeline.seconds, time), first), last) for time in wanted})
     frames: dict[int, bytes] = {}
     if timeline.is_exact:
         with open_container(source, "video") as container:
@@ -70,7 +85,15 @@ def sample_video(
     if not frames or len(frames) < len(chosen) - 1:  # a codec's last packet may hold no picture
         raise damaged("video", f"only {len(frames)} of {len(chosen)} sampled frames can be decoded")
     indices = sorted(frames)
-    return SampledVideo([frames[i] for i in indices], [round(timeline.seconds[i], 6) for i in indices])
+    timestamps = [round(max(timeline.seconds[index] - wanted[0], 0.0), 6) for index in indices]
+    return SampledVideo([frames[index] for index in indices], timestamps)
+
+
+def video_extent(source: bytes | Path) -> tuple[float, float]:
+    """When the first frame is shown on the file's own clock, and the video's duration, in seconds."""
+    with open_container(source, "video") as container:
+        timeline = _read_timeline(container)
+        return timeline.times[0] * float(container.streams.video[0].time_base or 0), timeline.duration_seconds
 
 
 def _read_timeline(container: InputContainer) -> _Timeline:
@@ -177,4 +200,4 @@ def _decode_all(
 
 def _upright_jpeg(frame: av.VideoFrame) -> bytes:
     pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-    return encode_jpeg(pixels, quality=_JPEG_QUALITY)
+    return encode_jpeg(pixels, quality=JPEG_QUALITY)

@@ -1,6 +1,7 @@
 """Users' files as batches of rows: cheap to cut out in one process, and parsed in another."""
 
 from .batches import Batch
-from .discovery import Paths, Source, find_sources
+from .discovery import Found, Paths, Source, discover, find_sources
+from .listings import Exclusions
 
-__all__ = ["Batch", "Paths", "Source", "find_sources"]
+__all__ = ["Batch", "Exclusions", "Found", "Paths", "Source", "discover", "find_sources"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, UserError
+from .splits import SplitName
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 256 << 20
@@ -28,6 +29,8 @@ class Batch:
     parse: Callable[[Any], Any]
     #: Items in front that belong to another batch.
     skip: int = 0
+    #: The split of the source, if it has one.
+    split_name: SplitName | None = None
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -1,79 +1,79 @@
-"""A folder of images or audio clips, each with an optional caption in a .txt file of the same name."""
+"""A folder of media files as rows. A .txt or .json file of the same name describes each."""
 
+import functools
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
+from ..media.file_names import kind_of
 from .batches import Batch, batches_of, not_utf8
+from .json_lines import parse_json
+from .listings import Exclusions, MediaFile, listings
+from .splits import SplitName, split_named
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
-VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".avi", ".mov")
 _NOMINAL_ROW_BYTES = 512
-_DIGITS = re.compile("([0-9]+)")
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts 2.jpg before 10.jpg."""
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(_DIGITS.split(name))], name
+def split_of_folder(parent: str, top: str | None) -> SplitName | None:
+    """By the names of the folders below `top`. A media file's own name says nothing about its split."""
+    return None if top is None else split_named(Path(parent).relative_to(top).parts)
 
 
-def walk(folder: Path, ignore: Collection[Path]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder and its files' names, in an order that no file system changes. Hidden ones are left out."""
-    seen = {os.path.realpath(path) for path in ignore} - {os.path.realpath(folder)}
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(
-            (name for name in folders if not name.startswith((".", "__MACOSX"))), key=natural_order
-        )
-        yield parent, [name for name in names if name[0] != "." and os.path.join(real, name) not in seen]
-
-
-def captioned_files(folder: Path, ignore: Collection[Path]) -> Iterator[tuple[str, str | None]]:
-    """The path of each image or clip, and of its caption."""
-    for parent, names in walk(folder, ignore):
-        captions = {name[:-4]: name for name in sorted(names) if name.lower().endswith(".txt")}
-        for name in sorted(filter(is_image_or_audio, names), key=natural_order):
-            caption = captions.get(name.rpartition(".")[0]) or captions.get(name)
-            yield os.path.join(parent, name), caption and os.path.join(parent, caption)
-
-
-def is_image_or_audio(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES)
-
-
-def read_folder(folder: Path, ignore: Collection[Path]) -> Iterator[Batch]:
+def read_folder(
+    folder: Path, exclusions: Exclusions, top: str | None, split: SplitName | None
+) -> Iterator[Batch]:
+    """The media files of `folder` that are in `split`."""
     count = 0
 
     def items() -> Iterator[tuple[int, int, Any]]:
         nonlocal count
-        for count, (media, caption) in enumerate(captioned_files(folder, ignore), 1):
-            yield count, _NOMINAL_ROW_BYTES, (media[len(os.path.join(folder, "")) :], media, caption)
+        for listing in listings(folder, exclusions):
+            if listing.media and split_of_folder(listing.parent, top) == split:
+                for file in listing.media:
+                    count += 1
+                    yield count, _NOMINAL_ROW_BYTES, (listing.parent, file)
 
-    return batches_of(folder, items(), position=lambda: count, parse=_row)
+    return batches_of(folder, items(), position=lambda: count, parse=functools.partial(_row, folder))
 
 
-def _row(item: tuple[str, str, str | None]) -> dict[str, Any]:
-    name, media, caption_path = item
+def _row(folder: Path, item: tuple[str, MediaFile]) -> dict[str, Any]:
+    parent, file = item
+    path, stem = os.path.join(parent, file.name), file.name.rpartition(".")[0]
+    name = os.path.join(parent, stem)[len(os.path.join(folder, "")) :]
+    row: dict[str, Any] = {"id": os.fsencode(name).decode(errors="backslashreplace")}
+    row |= _described(os.path.join(parent, file.json)) if file.json else {"caption": None}
+    row[kind_of(file.name) or "file"] = path
     caption = None
-    if caption_path is not None:
-        try:
-            caption = Path(caption_path).read_text("utf-8-sig").strip()
-        except UnicodeDecodeError as error:
-            raise not_utf8(error).at(caption_path) from None
-        except OSError as error:
-            raise DataError("unreadable_file", f"{caption_path}: {error.strerror}.") from None
-    kind = "image" if media.lower().endswith(IMAGE_SUFFIXES) else "audio"
-    identity = os.fsencode(name.rpartition(".")[0]).decode(errors="backslashreplace")
-    return {"id": identity, kind: media, "caption": caption}
+    if file.caption:
+        caption = _text(os.path.join(parent, file.caption)).strip()
+    elif file.transcripts:
+        lines = (
+            line.strip().partition(" ") for line in _text(os.path.join(parent, file.transcripts)).splitlines()
+        )
+        caption = next((text.strip() for clip, _, text in lines if clip == stem), None)
+    if caption is not None:
+        if row.get("caption") is not None and str(row["caption"]).strip() != caption:
+            row["json.caption"] = row["caption"]
+        row["caption"] = caption
+    return row
+
+
+def _described(path: str) -> dict[str, Any]:
+    try:
+        described = parse_json(_text(path).encode())
+    except DataError as error:
+        raise error.at(path) from None
+    if not isinstance(described, dict | list):
+        return {"caption": described}
+    return described if isinstance(described, dict) else {"messages": described}
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise not_utf8(error).at(path) from None
+    except OSError as error:
+        raise DataError("unreadable_file", f"{path}: {error.strerror}.") from None

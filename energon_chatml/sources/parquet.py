@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from ..errors import DataError, UserError
+from ..errors import UserError
+from .arrow import rows_of
+from .arrow_padding import without_padding
 from .batches import BATCH_BYTES, Batch, already_parsed
 
 _MAX_ROWS_IN_BATCH = 2048
@@ -32,10 +33,5 @@ def read_parquet(path: Path) -> Iterator[Batch]:
         raise UserError(f"{path} can't be read as Parquet ({str(error).strip()}). Fetch it again.") from None
 
 
-def _rows(table: Any) -> list[Any]:
-    try:
-        return table.to_pylist()
-    except (ValueError, OverflowError) as error:  # text that isn't UTF-8, a date past the year 9999
-        if len(table) == 1:
-            return [DataError("malformed_row", f"a value can't be read ({error}). Mend or remove the row.")]
-        return [row for index in range(len(table)) for row in _rows(table.slice(index, 1))]
+def _rows(records: pyarrow.RecordBatch) -> list[object]:
+    return without_padding(rows_of(records), records.schema)

@@ -112,8 +112,7 @@ def test_media_keep_their_place_and_other_tags_stay_text(prompt, media, parts):
         ),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role of message 1 is 'narrator'"),
         ({"messages": [{"role": "user", "body": "a"}]}, 'must have a "content"'),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight of message 1 is 0.5"),
-        ({"question": "q", "choices": ["x", "y"], "answer": 1}, "list of choices"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": -1}]}, "of message 1 is -1"),
         ({"question": "q", "response": "a", "answer": "b"}, "different answers"),
         ({"messages": messages("Hi")}, "no assistant turn"),
         ({"title": "a", "body": "b"}, r"keys \['title', 'body'\]"),
@@ -122,6 +121,11 @@ def test_media_keep_their_place_and_other_tags_stay_text(prompt, media, parts):
 def test_errors_name_the_place_and_the_value(row, message):
     with pytest.raises(DataError, match=message):
         parse_row(row)
+
+
+def test_another_tools_sample_does_not_lose_its_options():
+    with pytest.raises(DataError, match="list of choices"):
+        parse_stored({"question": "q", "choices": ["x", "y"], "answer": 1}, {})
 
 
 def random_json(rng, depth=0):

@@ -1,0 +1,166 @@
+"""Indexing a tar file that another tool wrote, and refusing one whose samples would be misread."""
+
+import contextlib
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ..conversation import has_dialect
+from ..errors import DataError, UserError
+from ..media.file_names import extension_of, kind_of
+from ..media.nested import AUDIO_LISTS, IMAGE_LISTS, VIDEO_LISTS
+from ..sources.json_lines import parse_json
+from ..storage import write_whole
+from .columns import SampleType, type_of
+from .indexes import ShardIndex, encode_offsets
+
+_SURVEYED_MEMBERS = 200
+_LISTS = {
+    **dict.fromkeys(IMAGE_LISTS, "image"),
+    **dict.fromkeys(VIDEO_LISTS, "video"),
+    **dict.fromkeys(AUDIO_LISTS, "audio"),
+}
+_TEXTS = ("json", "txt")
+_FIELD_MAP = (
+    "Rewrite the shard, or first write a .nv-meta/dataset.yaml whose field_map names each part, as "
+    "docs/convert.md shows; `prepare` keeps it."
+)
+
+
+class Scan(NamedTuple):
+    number: int
+    rows: ShardIndex
+    #: For each part that the factory won't read, the number of samples that have it.
+    unread_parts: Counter[str]
+
+
+class ScanTask(NamedTuple):
+    number: int
+    path: Path
+    #: None if the user's own dataset.yaml says what the parts are.
+    sample_type: SampleType | None
+
+    @property
+    def place(self) -> str:
+        return str(self.path)
+
+
+def require_ending(path: Path) -> None:
+    """A tar file that was cut between two members would pass for a shorter one."""
+    with open(path, "rb") as file:
+        file.seek(max(path.stat().st_size - tarfile.BLOCKSIZE, 0))
+        if file.read() != bytes(tarfile.BLOCKSIZE):
+            raise _damaged(path, "it doesn't end as one does")
+
+
+def type_of_shard(path: Path) -> SampleType:
+    """The type of a row that had the first samples' JSON and kinds of media."""
+    parts, is_chat = set(), False
+    with _open_shard(path) as tar:
+        for member in filter(tarfile.TarInfo.isreg, islice(tar, _SURVEYED_MEMBERS)):
+            parts.add(extension_of(member.name))
+            if member.name.lower().endswith(".json") and (content := tar.extractfile(member)):
+                with contextlib.suppress(DataError):
+                    row = parse_json(content.read())
+                    is_chat |= isinstance(row, list) or (isinstance(row, dict) and has_dialect(row))
+    if is_chat or parts == {"json"} or not parts.isdisjoint(_LISTS):
+        return "chat"
+    kinds = {kind_of(f".{part}") for part in parts}
+    if sample_type := type_of({"audio": True} if "audio" in kinds else dict.fromkeys(kinds, True)):
+        return sample_type
+    raise UserError(
+        f"{path} has the parts {sorted(parts)}, which match no sample type. Name one with --type."
+    )
+
+
+def scan(task: ScanTask) -> Scan:
+    """Index a shard as Energon would, check each sample's parts, and write its .tar.idx."""
+    from .._energon.names import skip_meta_re, split_name_re
+
+    keys: list[str] = []
+    offsets: list[int] = []
+    parts: list[tuple[int, int, str, int, int]] = []
+    names: list[list[str]] = []
+    unread: Counter[str] = Counter()
+    with _open_shard(task.path) as tar:
+        for member in filter(tarfile.TarInfo.isreg, tar):
+            if skip_meta_re.match(member.name) or not (found := split_name_re.match(member.name)):
+                unread["(members with no key or no extension)"] += 1
+                continue
+            key, part = found.groups()
+            if not keys or keys[-1] != key:
+                keys.append(key)
+                offsets.append(member.offset)
+                names.append([])
+            names[-1].append(part)
+            parts.append((task.number, len(keys) - 1, part, member.offset_data, member.size))
+        offsets.append(tar.offset)
+    if not keys:
+        raise UserError(f"{task.path} holds no sample. Remove it.")
+    checked: dict[tuple[str, ...], list[str]] = {}  # most samples have the same parts
+    for key, sample_parts in zip(keys, map(tuple, names), strict=True):
+        if sample_parts not in checked:
+            checked[sample_parts] = _unread_parts(
+                f"{task.path}, key {key}", key, sample_parts, task.sample_type
+            )
+        unread.update(checked[sample_parts])
+    write_whole(task.path.with_suffix(".tar.idx"), encode_offsets(offsets))
+    samples = [(task.number, key, n, offsets[n], offsets[n + 1] - offsets[n]) for n, key in enumerate(keys)]
+    return Scan(task.number, ShardIndex(samples, parts), unread)
+
+
+def _unread_parts(place: str, key: str, parts: tuple[str, ...], sample_type: SampleType | None) -> list[str]:
+    """Raise if such a sample would lose media or text. Returns the other parts that aren't read."""
+    if repeated := [part for part, count in Counter(parts).items() if count > 1]:
+        raise UserError(
+            f"{place}: the part {repeated[0]} comes twice, so two neighbouring samples have this key, and "
+            "Energon would merge them. Give each sample a key of its own."
+        )
+    if sample_type is None:
+        return []
+    kinds = {part: _LISTS.get(extension_of(part)) or kind_of(f".{part}") for part in parts}
+    texts = [part for part in parts if extension_of(part) in _TEXTS]
+    wanted = {"captioned-image": ("image",), "audio-text": ("audio",)}.get(
+        sample_type, ("image", "video", "audio")
+    )
+    media = [part for part in parts if kinds[part] in wanted]
+    shared = {_prefix(part) for part in media} & {_prefix(part) for part in texts} - {""}
+    if shared or (sample_type != "chat" and len(media) > 1):
+        example = next(part for part in media if not shared or _prefix(part) in shared)
+        raise UserError(
+            f"{place}: the sample has the parts {list(parts)!r:.200}. A key ends at the first dot of a "
+            f"file's name, so a dot in the key of {key}.{example} would merge samples. Rename the files to "
+            f"have no dot before their extension. If the parts do belong together: {_FIELD_MAP}"
+        )
+    if sample_type == "chat":
+        read = [next((part for part in ("conversation.json", "json") if part in parts), "")]
+        lost = [part for part in texts if part not in read and not (read[0] and extension_of(part) == "json")]
+    else:
+        read = [next((part for part in texts if extension_of(part) == extension), "") for extension in _TEXTS]
+        lost = [part for part in texts if part not in read]
+    if lost:
+        raise UserError(
+            f"{place}: the sample has the text parts {texts}, and the type {sample_type} wouldn't read "
+            f"{lost[0]}. {_FIELD_MAP}"
+        )
+    return [part for part in parts if part not in media and part not in read]
+
+
+def _prefix(part: str) -> str:
+    return part.rpartition(".")[0]
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path} is cut short, or not a plain tar file ({cause}). Replace or remove it.")
+
+
+@contextlib.contextmanager
+def _open_shard(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(path, "r:") as tar:
+            yield tar
+    except tarfile.TarError as error:
+        raise _damaged(path, error) from None

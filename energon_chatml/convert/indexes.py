@@ -1,0 +1,88 @@
+"""Energon's two indexes: each shard's .tar.idx, and the dataset's index.sqlite."""
+
+import contextlib
+import errno
+import os
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import UserError
+from ..storage.files import unfinished_name
+
+# Energon's tables. The rows arrive in the indexes' order, so making those first spares a sort.
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+CREATE TABLE samples (tar_file_id INTEGER NOT NULL, sample_key TEXT NOT NULL UNIQUE,
+    sample_index INTEGER NOT NULL, byte_offset INTEGER, byte_size INTEGER);
+CREATE TABLE sample_parts (tar_file_id INTEGER, sample_index INTEGER, part_name TEXT,
+    content_byte_offset INTEGER, content_byte_size INTEGER);
+CREATE INDEX idx_samples_by_tar_and_idx ON samples(tar_file_id, sample_index);
+CREATE INDEX idx_sample_parts_seq ON sample_parts(tar_file_id, sample_index, content_byte_offset);
+CREATE INDEX idx_sample_parts_full
+    ON sample_parts(tar_file_id, sample_index, part_name, content_byte_offset, content_byte_size);
+"""
+
+
+class ShardIndex(NamedTuple):
+    """One shard's rows of the two tables, in the order of their columns."""
+
+    samples: list[tuple[int, str, int, int, int]]
+    parts: list[tuple[int, int, str, int, int]]
+
+
+def encode_offsets(offsets: Sequence[int]) -> bytes:
+    """A .tar.idx file, from the offset of each sample and that of the end of the last."""
+    return np.array(offsets, "<u8").tobytes()
+
+
+def write_index(path: Path, shards: Iterable[ShardIndex], *, scratch: Path) -> list[int]:
+    """Returns the number of samples in each shard. Tables that other tools added to `path` are kept."""
+    unfinished, counts = unfinished_name(scratch), []
+    try:
+        # No one else knows this file, and cluster file systems often have no locks.
+        with contextlib.closing(sqlite3.connect(f"{unfinished.as_uri()}?nolock=1", uri=True)) as database:
+            database.executescript(_SCHEMA)
+            for shard in shards:
+                _insert(database, shard)
+                counts.append(len(shard.samples))
+            database.commit()
+            if path.exists():
+                _copy_other_tables(database, path)
+        os.replace(unfinished, path)
+    except sqlite3.OperationalError as error:
+        raise OSError(errno.ENOSPC if "full" in str(error) else errno.EIO, str(error), str(path)) from None
+    finally:
+        unfinished.unlink(missing_ok=True)
+    return counts
+
+
+def _insert(database: sqlite3.Connection, shard: ShardIndex) -> None:
+    before = database.total_changes
+    try:
+        database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", shard.samples)
+    except sqlite3.IntegrityError:
+        key = shard.samples[database.total_changes - before][1]
+        raise UserError(
+            f'two samples have the key "{key}", and Energon needs each to be unique. If they are in '
+            "different shards, `energon prepare --fix-duplicates` renames them."
+        ) from None
+    database.executemany("INSERT INTO sample_parts VALUES (?, ?, ?, ?, ?)", shard.parts)
+
+
+def _copy_other_tables(database: sqlite3.Connection, earlier: Path) -> None:
+    """`energon prepare-media` stores what it measured in the same file."""
+    query = "SELECT name, sql FROM earlier.sqlite_master WHERE name IN ('media_metadata', 'media_filters')"
+    try:
+        database.execute("ATTACH ? AS earlier", (f"{earlier.as_uri()}?immutable=1",))
+        tables = database.execute(query).fetchall()
+    except sqlite3.DatabaseError:  # a damaged index is what the user is replacing
+        return
+    for name, definition in tables:
+        database.execute(definition)
+        database.execute(f"INSERT INTO main.{name} SELECT * FROM earlier.{name}")
+    database.commit()

@@ -1,0 +1,203 @@
+"""Keys that no parser understood. One that looks like content must be decided on; the rest are left out."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..conversation import Conversation, Media
+from ..conversation.dialects import ROW_KEYS
+from ..conversation.media_uses import MediaUses
+from ..conversation.values import as_flag
+from ..media.file_names import is_media_name, kind_of
+from .columns import FILE_NAMES
+
+_TEXT_KEYS = ROW_KEYS - {"id", "label", "objects", "document", "article", "paragraph"} | {
+    "hint",
+    "explanation",
+}
+#: What the name of a key suggests that it holds.
+_NAMES = {
+    "text": "|".join(sorted(_TEXT_KEYS)),
+    "options": r"(answer_|mc\d_|multiple_)?(choices|options|endings|candidates|distractors)|"
+    r"(option|choice|op|ending|sol|answer|distractor)[ _]?[a-j0-9]",
+    "letter": "[a-j]",
+    "media": r"(image|img|photo|picture|screenshot|frame|video|audio|wav|speech)s?[ _]?"
+    r"(name|id|file|path|url|\d+)?s?",
+    "flag": "(is_)?(train|trainable|correct)|(sample_)?weights?|"
+    ".*(train_detail|loss_scale|loss_weight|loss_mask)",
+    "mask": "masked",
+    "verdict": "label",
+    "span": r"((audio|video|clip|segment)_?)?((start|begin|end|stop)(_?(time|sec|seconds|ms|s|frame))?|"
+    "offset)|timestamps?|span|segments?",
+    # What is said about a row, and not in it. It may be longer than other values before we ask.
+    "about": r"(.*_)?(licen[cs]es?|copyright|rights|citation|title|authors?|source|dataset|topic|"
+    "subject|category|domain|tags|url|uri|key|status|sha256|hash|md5|exif|error_message|split|"
+    "lang|language|date)|id",
+}
+_NAME_KINDS = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _NAMES.items()))
+# What a model's template puts around a conversation.
+_TEMPLATE = re.compile(
+    r"Below is an instruction that describes a task[^\n#]*?completes the request\.|<\|[^|<>]*\|>|</?\w+>|"
+    r"\[/?\w+\]|<</?SYS>>|#+ ?\w+:?|\b(?:system|user|human|assistant|model|question|answer|input|output)\b:?",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"\S*[^\W\d_]\S*")
+# Scripts without spaces between words: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_NOT_WORDS = re.compile(r"\W+")
+_SENTENCE_ENDS = tuple(".?!。？！।؟")
+_MAX_LINES_COMPARED = 200
+
+
+class Doubt(NamedTuple):
+    """Why a key looks like content, and the column of ours that it may be."""
+
+    why: str
+    ours: str | None
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of_name(name: str) -> str | None:
+    found = _NAME_KINDS.fullmatch(name.rpartition(".")[2])
+    return found and found.lastgroup
+
+
+class Judge:
+    """Compares one row's leftovers with what was understood of it."""
+
+    def __init__(
+        self, conversation: Conversation, uses: MediaUses, names: list[str], *, is_chat: bool
+    ) -> None:
+        self.conversation, self.uses, self.names, self.is_chat = conversation, uses, names, is_chat
+
+    def doubt(self, name: str, value: object) -> Doubt | None:
+        kind = kind_of_name(name)
+        if kind and (doubt := self._doubt_by_name(kind, name, value)):
+            return doubt
+        if isinstance(value, int | float):
+            return None
+        for inner_name, leaf in _leaves(name, value):
+            if isinstance(leaf, bytes):
+                return Doubt("holds a file", "image")
+            if self._is_other_media(inner_name, leaf):
+                return Doubt("names a media file", kind_of(leaf.partition("?")[0]) or "image")
+            is_about = kind == "about" or kind_of_name(inner_name) == "about"
+            if _is_prose(leaf, is_about=is_about) and not self._repeats(leaf):
+                return self._text_doubt("holds prose")
+        return None
+
+    def _doubt_by_name(self, kind: str, name: str, value: Any) -> Doubt | None:
+        if kind == "options" or (kind == "letter" and {"a", "b"} <= set(self.names)):
+            prompts = "".join(
+                part for turn in self.conversation.turns if turn.role == "user" for part in turn.parts
+            )
+            options = [leaf for _, leaf in _leaves(name, value, with_numbers=True) if isinstance(leaf, str)]
+            if prompts and not all(option.strip() in prompts for option in options):
+                return Doubt("lists options that the prompt doesn't show", "options")
+        elif kind == "text" and "." not in name:
+            leaves = (leaf for _, leaf in _leaves(name, value, with_numbers=True) if isinstance(leaf, str))
+            if not all(map(self._repeats, leaves)):
+                return self._text_doubt("holds text")
+        elif kind == "media" and not any(self.uses.values()) and isinstance(value, str | list):
+            return Doubt("may name a media file", "image")
+        elif kind == "span" and (self.uses[Media.VIDEO] or self.uses[Media.AUDIO]):
+            if isinstance(value, list) or not name.startswith("timestamp"):
+                edge = "end" if re.search("end|stop", name) else "start"
+                return Doubt("may mark a span", f"{'video' if self.uses[Media.VIDEO] else 'audio'}_{edge}")
+        elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
+            return Doubt(
+                "may say what is trained", "label" if kind != "mask" and "weight" not in name else None
+            )
+        return None
+
+    def _text_doubt(self, what: str) -> Doubt:
+        ours = "context" if self.conversation.turns else "text" if self.is_chat else "caption"
+        return Doubt(f"{what} that isn't in the sample", ours)
+
+    def _is_other_media(self, name: str, text: str) -> bool:
+        if text.startswith(("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")):
+            return True
+        is_url = text.startswith(("http://", "https://"))
+        if "\n" in text or not is_media_name(text.partition("?")[0] if is_url else text.strip()):
+            return False
+        files = [use.file for uses in self.uses.values() for use in uses]
+        if not files or is_url:  # beside a file, a URL says where it came from
+            return not files
+        if name.rpartition(".")[2] in (*FILE_NAMES, "id") and not any(
+            isinstance(file, str) for file in files
+        ):
+            return False  # the former name of an embedded file
+        named = (leaf for file in files for _, leaf in _leaves("", file) if isinstance(leaf, str))
+        return _stem(text) not in map(_stem, named)
+
+    def _repeats(self, text: str) -> bool:
+        """Whether the sample holds this text, or the text is the sample's own in some template."""
+        texts = self._texts
+        if any(text in own for own in texts):
+            return True
+        rest = text
+        for own in sorted(texts, key=len, reverse=True):
+            for piece in [own] if own in rest else own.splitlines()[:_MAX_LINES_COMPARED]:
+                rest = rest.replace(piece.strip(), " ", 1) if piece.strip() else rest
+        if len(rest) < len(text) and len(_WORD.findall(rest := _TEMPLATE.sub(" ", rest))) < 2:
+            return not _UNSPACED.search(rest)
+        return _plain(text) in _plain(" ".join(texts))
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        conversation = self.conversation
+        turns = conversation.turns + conversation.rejected
+        parts = [*conversation.document, *(part for turn in turns for part in (*turn.parts, turn.reasoning))]
+        calls = [call for turn in turns for call in turn.tool_calls]
+        texts = [text for text in (conversation.text, *parts) if text and type(text) is str]
+        return texts + ([msgspec.json.encode([calls, conversation.tools]).decode()] if calls else [])
+
+
+def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
+    flag = as_flag(value)
+    if kind == "verdict":
+        is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|negative|no|false", value.lower())
+        return not is_word if is_answered else value is False
+    return (kind == "flag" and flag is not True) or (kind == "mask" and flag is not False)
+
+
+def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator[tuple[str, str | bytes]]:
+    """The texts and bytes anywhere in a value, each with the nearest key above it."""
+    if isinstance(value, str) and value.startswith(('{"', '["', "[{", "[null")):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            value = msgspec.json.decode(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from _leaves(str(key).lower(), item, with_numbers=with_numbers)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(name, item, with_numbers=with_numbers)
+    elif isinstance(value, str | bytes):
+        if value:
+            yield name, value
+    elif with_numbers and type(value) in (int, float):
+        yield name, str(value)
+
+
+def _is_prose(text: str, *, is_about: bool) -> bool:
+    """Seven words or more, or three that end as a sentence does."""
+    if text.isascii() and text.count(" ") + text.count("\n") < 2:
+        return False
+    start = text[:2000]
+    words = len(_WORD.findall(start)) + len(_UNSPACED.findall(start)) // 2
+    is_sentence = text.rstrip("\"'”’) \n").endswith(_SENTENCE_ENDS)
+    return words >= ((12 if is_sentence else 25) if is_about else (3 if is_sentence else 7))
+
+
+def _plain(text: str) -> str:
+    return _NOT_WORDS.sub(" ", text).casefold().strip()
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(path.strip().replace("\\", "/").rpartition("/")[2])[0]

@@ -1,0 +1,143 @@
+"""What each file of a folder is: rows, media, the caption of a media file, or something that isn't read."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..media.file_names import is_media_name, kind_of, natural_order
+from .opening import COMPRESSIONS, format_of
+
+JSON_FORMATS = (".json", ".jsonl", ".ndjson")
+TABLE_FORMATS = (".csv", ".tsv")
+ROW_FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, ".parquet")
+_CAPTION_FORMATS = (".txt", ".caption", ".lab", ".normalized.txt")
+_OTHER_DATA = """.txt .caption .lab .arrow .feather .xlsx .xls .ods .xml .zip .tar .tgz .7z .rar .pkl
+    .pickle .npy .npz .h5 .hdf5 .tfrecord .tfrecords .avro .orc .sqlite .db .mdb .bin .pt .pdf
+    .docx .srt .vtt .textgrid"""
+_DATA_FORMATS = frozenset((*ROW_FORMATS, *COMPRESSIONS, *_OTHER_DATA.split()))
+# Notes on a dataset, as people, Hugging Face, img2dataset and LibriSpeech write them.
+_NOTES = re.compile(
+    r"(dataset_infos?|dataset_dict|state|\d+_stats)\.json|"
+    r"(readme|licen[cs]e|copying|notice|notes|changelog|citation|requirements|speakers|chapters|books)\.(txt|pdf)",
+    re.IGNORECASE,
+)
+_OUR_JOURNAL = ".energon-chatml"
+
+
+class Exclusions(NamedTuple):
+    #: The job's own output, which is no part of its input.
+    ignore: Collection[Path] = ()
+    #: Globs for the files that the user leaves out, matched against a name or the end of a path.
+    skip: Collection[str] = ()
+
+    def skips(self, path: str) -> bool:
+        patterns = (pattern.rstrip("/") for pattern in self.skip)
+        return any(fnmatch.fnmatch(f"/{path}/", f"*/{pattern.lstrip('/')}/*") for pattern in patterns)
+
+
+class MediaFile(NamedTuple):
+    """A media file, and the files beside it that describe it."""
+
+    name: str
+    caption: str | None
+    json: str | None
+    #: A file that has a line for each clip of the folder, as in LibriSpeech.
+    transcripts: str | None
+
+
+@dataclass
+class Listing:
+    """One folder's files by what they are, each in natural order."""
+
+    parent: str
+    rows: list[str] = field(default_factory=list)
+    media: list[MediaFile] = field(default_factory=list)
+    #: Files that look like data or media, and that we can't read.
+    unreadable: list[str] = field(default_factory=list)
+    #: Notes, hidden files and folders, and what the user skips.
+    others: list[str] = field(default_factory=list)
+
+    @property
+    def sidecars(self) -> list[str]:
+        return list(dict.fromkeys(name for file in self.media for name in file[1:] if name))
+
+
+def walk(folder: Path, ignore: Collection[Path]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each folder with its subfolders and files, in an order that no file system changes.
+
+    The caller may remove subfolders from their list, and they are then left alone. So are hidden ones.
+    """
+    seen = {os.path.realpath(path) for path in ignore} - {os.path.realpath(folder)}
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort(key=natural_order)
+        kept = [name for name in names if os.path.join(real, name) not in seen]
+        yield parent, folders, sorted(kept, key=natural_order)
+        folders[:] = [name for name in folders if not is_hidden(name)]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
+
+
+def listings(folder: Path, exclusions: Exclusions) -> Iterator[Listing]:
+    for parent, folders, names in walk(folder, exclusions.ignore):
+        listing = Listing(parent)
+        if _OUR_JOURNAL in folders and parent != str(folder):  # the output of another job
+            folders.clear()
+            yield Listing(os.path.dirname(parent), others=[f"{os.path.basename(parent)}/"])
+            continue
+        listing.others += [f"{name}/" for name in folders if is_hidden(name) and name != _OUR_JOURNAL]
+        below, visible = os.path.relpath(parent, folder), list[str]()
+        for name in names:
+            is_skipped = exclusions.skip and exclusions.skips(os.path.join(below, name))
+            (listing.others if is_skipped or is_hidden(name) else visible).append(name)
+        _sort_into(listing, visible, folders)
+        yield listing
+
+
+def _sort_into(listing: Listing, names: list[str], folders: list[str]) -> None:
+    others = [name for name in names if not kind_of(name)]
+    # Only the letter case of an extension is free, since A.txt may stand beside both A.jpg and a.jpg.
+    known = {_lower_extension(name): name for name in reversed(others)}
+    transcripts = {name[:-10]: name for name in others if name.lower().endswith(".trans.txt")}
+
+    def beside(name: str, endings: tuple[str, ...]) -> str | None:
+        candidates = (stem + ending for ending in endings for stem in (name.rpartition(".")[0], name))
+        return next(filter(None, map(known.get, candidates)), None)
+
+    for name in filter(kind_of, names):
+        shared = transcripts.get(name.rpartition("-")[0])
+        found = (beside(name, _CAPTION_FORMATS), beside(name, (".json",))) if others else (None, None)
+        listing.media.append(MediaFile(name, *found, shared))
+    sidecars = set(listing.sidecars)
+    for name in others:
+        if name in sidecars:
+            continue
+        stem, file_format = name.partition(".")[0], format_of(Path(name))
+        # img2dataset lists the URLs of the folder 00000 in 00000.parquet.
+        if _NOTES.fullmatch(name) or (file_format == ".parquet" and stem.isdigit() and stem in folders):
+            listing.others.append(name)
+        elif file_format in ROW_FORMATS:
+            listing.rows.append(name)
+        elif is_media_name(name) or not _DATA_FORMATS.isdisjoint(Path(name.lower()).suffixes):
+            listing.unreadable.append(name)
+        else:
+            listing.others.append(name)
+
+
+def _lower_extension(name: str) -> str:
+    stem, extension = os.path.splitext(name)
+    return stem + extension.lower()
