@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .loading.loader import build_data_loader as build_data_loader
     from .media.nested import NestedImagesHandler as NestedImagesHandler
     from .patching import patch as patch
+    from .planning.cost import CostModel as CostModel
     from .trainers.lightning import EnergonDataModule as EnergonDataModule
 
 _MODULES = {
@@ -49,6 +50,7 @@ _MODULES = {
     "DataError": ".errors",
     "PlannedSample": ".encoders.batches",
     "FlatBatch": ".encoders.batches",
+    "CostModel": ".planning.cost",
     "build_data_loader": ".loading.loader",
     "EnergonDataModule": ".trainers.lightning",
 }

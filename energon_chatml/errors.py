@@ -27,6 +27,22 @@ class DataError(UserError):
         return DataError(self.reason, f"{place}: {self.message}")
 
 
+class AllSkippedError(UserError):
+    """The split has samples, but none that the encoder can use."""
+
+
+class EmptySplitError(UserError):
+    """The dataset has no samples in the split, or no such split."""
+
+
+class EmptyMemberError(UserError):
+    """A metadataset's split names a dataset that has no samples in it."""
+
+
+def place_of(shard: str, key: str) -> str:
+    return f"{shard}, key {key}"
+
+
 def import_extra(module: str, *, package: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -41,6 +41,8 @@ EmptyDatasetError = _moved(
 get_info_shard_files = _moved(
     "get_info_shard_files", in_7="flavors.webdataset.metadata", in_8="flavors.common.manifest.io"
 )
+if IS_ENERGON_8:
+    from megatron.energon.flavors.common.sample_record import IndexedRestoreKey as _IndexedRestoreKey
 
 
 def tags_of(sample: object) -> Mapping[str, Any]:
@@ -51,3 +53,8 @@ def tags_of(sample: object) -> Mapping[str, Any]:
 def size_metric(unit: str) -> Callable[[Method], Method]:
     """Marks the method that gives a sample's size in a recipe's `blend_weight_unit`, which 7 doesn't have."""
     return megatron.energon.sample_size_metric(unit) if IS_ENERGON_8 else lambda method: method
+
+
+def restore_key(index: int) -> Any:
+    """The key under which Energon asks a webdataset for a sample again."""
+    return _IndexedRestoreKey(kind="Webdataset", index=index) if IS_ENERGON_8 else ("Webdataset", index)

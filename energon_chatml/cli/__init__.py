@@ -15,6 +15,7 @@ _COMMANDS = {
     "convert": "Turn JSON, JSONL, CSV or Parquet rows into a dataset.",
     "prepare": "Index tar files that already exist, and describe them.",
     "check": "Read a whole dataset and report what is wrong with it.",
+    "plan": "Measure a dataset, and say what a training run will hold.",
     "preview": "Write a web page that shows samples of a dataset.",
     "tokenize": "Turn text into Megatron's .bin and .idx files.",
 }

@@ -1,7 +1,5 @@
 """The demo's steps, from raw files to a packed batch."""
 
-import contextlib
-import io
 import itertools
 import json
 import warnings
@@ -54,14 +52,8 @@ def tour(folder: Path, say: Callable[[str], None]) -> None:
 
     say("5. Make a packed batch")
     encoder = ChatMLTaskEncoder(processor, seq_length=512)
-    with contextlib.redirect_stderr(io.StringIO()):  # Energon's bar for its packing buffer
-        batch = next(
-            iter(
-                build_data_loader(
-                    folder / "shapes", encoder, batch_size=1, pack=True, num_workers=0, one_pass=True
-                )
-            )
-        )
+    loader = build_data_loader(folder / "shapes", encoder, batch_size=1, pack=True, num_workers=0)
+    batch = next(iter(loader))
     for name, tensor in batch.items():
         say(f"   {name:<20} {str(tensor.dtype).removeprefix('torch.'):<8} {list(tensor.shape)}")
     trained = processor.tokenizer.decode(batch["labels"][batch["loss_mask"] == 1])

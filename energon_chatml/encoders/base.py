@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import xxhash
 from megatron.energon import Sample, TaskEncoder, WorkerConfig, stateless
@@ -37,7 +38,7 @@ class BaseEncoder(TaskEncoder):
         self._counts = SharedCounts()
         self._drops_in_a_row = {"encode": 0, "decode": 0}
         self.decoder = HeaderDecoder(on_error=self._drop)
-        # Known once stock Energon builds a dataset, and then set on a copy: one encoder serves many loaders.
+        # Known once a loader is built, and then set on a copy: one encoder serves many loaders.
         self._training = False
         self._batch_size: int | None = None
         self._packing = False
@@ -48,6 +49,10 @@ class BaseEncoder(TaskEncoder):
 
     def size_of(self, item: Any) -> Size:
         return Size()
+
+    def tokens_of(self, item: Any) -> list[np.ndarray]:
+        """The item's ids and mask, as contiguous arrays. A checkpoint is refused if they have changed."""
+        return []
 
     def decode(self, item: Any, seed: int | None) -> Any:
         """The item with its media decoded. `seed` differs each time the item comes; None in evaluation."""
@@ -88,9 +93,17 @@ class BaseEncoder(TaskEncoder):
         """Move a batch, and turn uint8 pixels into what the model takes, on that device."""
         return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
 
-    def items_of(self, sample: Sample) -> list[Item]:
+    def for_rows(self, *, packed: bool) -> "BaseEncoder":
+        """A copy that knows whether its items will be packed, and that counts with this encoder."""
+        if packed:
+            self.check_can_pack()
+        encoder = copy.copy(self)
+        encoder._packing = packed
+        return encoder
+
+    def items_of(self, sample: Sample, label: str = "") -> list[Item]:
         """`encode`, with the sample's origin on each item and in each error."""
-        origin = Origin.of(sample)
+        origin = Origin.of(sample, label)
         try:
             items = self.encode(sample, origin)
         except DataError as error:
@@ -134,7 +147,7 @@ class BaseEncoder(TaskEncoder):
         seed = None
         if self._training:  # both numbers are restored from a checkpoint
             worker_seed = WorkerConfig.active_worker_config.worker_seed()
-            seed = xxhash.xxh3_64_intdigest(f"{worker_seed},{self.current_sample_index}")
+            seed = xxhash.xxh3_64_intdigest(f"{worker_seed},{self.current_sample_index}".encode())
         try:
             decoded = self.decoded(item, seed)
         except UserError as error:
@@ -165,11 +178,8 @@ class BaseEncoder(TaskEncoder):
         raise UserError(f"{type(self).__name__} has no sequences to pack. Leave packing off.")
 
     def _bound(self, settings: dict[str, Any], *, training: bool) -> "BaseEncoder":
-        encoder = copy.copy(self)
+        encoder = self.for_rows(packed=settings.get("packing_buffer_size") is not None)
         encoder._training, encoder._batch_size = training, settings["batch_size"]
-        encoder._packing = settings.get("packing_buffer_size") is not None
-        if encoder._packing:
-            self.check_can_pack()
         return encoder
 
     def _stock_batch(self, rows: list[list[Any]], *, packed: bool) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._energon.names import tags_of
-from ..flavors.parts import place_of
+from ..errors import place_of
 
 
 class Origin(NamedTuple):
@@ -18,19 +18,21 @@ class Origin(NamedTuple):
     key: str = ""
     #: The `subflavors` (Energon 8: `tags`) that a blend gives to the dataset.
     tags: Mapping[str, Any] = {}
+    #: The dataset's name in messages, which is longer where two folders of a blend have the same name.
+    label: str = ""
 
     @classmethod
-    def of(cls, sample: Any) -> "Origin":
+    def of(cls, sample: Any, label: str = "") -> "Origin":
         if not sample.__sources__:
             return cls(key=sample.__key__, tags=tags_of(sample))
         source = sample.__sources__[0]
         dataset = os.path.basename(str(source.dataset_path).rstrip("/"))
-        return cls(dataset, source.shard_name, sample.__key__, tags_of(sample))
+        return cls(dataset, source.shard_name, sample.__key__, tags_of(sample), label or dataset)
 
     @property
     def place(self) -> str:
         place = place_of(self.shard, self.key)
-        return f"{self.dataset}/{place}" if self.dataset else place
+        return f"{self.label}/{place}" if self.label else place
 
 
 _UNKNOWN = Origin()

@@ -3,22 +3,18 @@
 import dataclasses
 import re
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import Any, ClassVar, Optional, Type, TypeVar  # noqa: UP035
 
 import msgspec
 from megatron.energon import DefaultDecoderWebdatasetFactory, Sample
 from megatron.energon.epathlib import EPath
-from megatron.energon.flavors.webdataset.field_access import (
-    FieldAccessError,
-    field_access,
-    split_field_access,
-)
-from megatron.energon.flavors.webdataset.sample_decoder import DEFAULT_DECODER
 
-from ..errors import DataError, UserError
+from .._energon.names import DEFAULT_DECODER, FieldAccessError, field_access, split_field_access
+from .._energon.stock import decoded_fields, improve_reading
+from ..errors import DataError, UserError, place_of
 from ..media.nested import extension_of
-from .parts import HeaderDecoder, PartDecoder, place_of
-from .shard_reader import ShardReader
+from .parts import HeaderDecoder, PartDecoder
 
 SampleT = TypeVar("SampleT", bound=Sample)
 Parts = dict[str, Any]
@@ -47,7 +43,7 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
         decoder: Any = DEFAULT_DECODER,
         field_map: Any = None,
         media_root: Any = None,
-        swap_red_blue: bool = False,
+        swap_red_blue: bool | None = None,
         **settings: Any,
     ) -> None:
         if sample_type is not None and issubclass(sample_type, self.__sample_type__):
@@ -65,9 +61,12 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
             other_parts = None
         if media_root is not None and not str(media_root).startswith(("/", "~")):
             media_root = path / str(media_root)
-        parts = PartDecoder(
-            decoder, other_parts, media_root=media_root and str(media_root), swap_red_blue=swap_red_blue
-        )
+        self.colours_are_known = swap_red_blue is not None or media_root is not None
+        self.media_settings: dict[str, Any] = {
+            "media_root": media_root and str(media_root),
+            "swap_red_blue": bool(swap_red_blue),
+        }
+        parts = PartDecoder(decoder, other_parts, **self.media_settings)
         super().__init__(path, decoder=parts, **settings)
 
     def find_fields(self, parts: Parts) -> Parts:
@@ -78,14 +77,23 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
         """Bring the fields, wherever they came from, to the types that the sample promises."""
         return fields
 
-    def build(self, worker_rotation_offset: int = 0) -> Any:
-        dataset = super().build(worker_rotation_offset)
-        dataset.dataset.join_readers = [ShardReader(reader) for reader in dataset.dataset.join_readers]
+    @cached_property
+    def is_interleaved(self) -> bool:
+        """Whether each of stock Energon's training workers gets an even cut of the dataset, not one stretch.
+
+        Only datasets that say so are read this way, because it changes what a stored position means.
+        """
+        recorded = self.path / ".nv-meta/energon_chatml.json"
+        return recorded.is_file() and msgspec.json.decode(recorded.read_bytes()).get("interleaved", False)
+
+    def build(self, *args: Any, **settings: Any) -> Any:
+        dataset = super().build(*args, **settings)
+        improve_reading(self, dataset, interleave=self.training and self.is_interleaved)
         return dataset
 
     def load_sample(self, sample: Parts) -> SampleT:
         try:
-            fields = self._sample_loader(self._decoder(sample))
+            fields = decoded_fields(self, sample)
             fields = {self.field_aliases.get(name, name): value for name, value in fields.items()}
             return self.__sample_type__(**self.settle_fields(fields))
         except DataError as error:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from megatron.energon import SampleDecoder
 from webdataset.autodecode import DecodingError
 
-from ..errors import DataError
+from ..errors import DataError, place_of
 from ..media import nested
 from ..media.audio import Recording
 from ..media.pickles import load_lists
@@ -18,8 +18,8 @@ AUDIO_PARTS = (*nested.AUDIO_LISTS, *nested.AUDIO_FILES)
 _PICKLES = ("pkl", "pickle", "pyd")
 
 
-def place_of(shard: str, key: str) -> str:
-    return f"{shard}, key {key}"
+def _reraise(error: DataError) -> NoReturn:
+    raise error from None
 
 
 class PartDecoder:
@@ -93,7 +93,7 @@ class HeaderDecoder(SampleDecoder):
     `on_error` hears of each sample that can't be loaded, and raises what Energon should see.
     """
 
-    def __init__(self, on_error: Callable[[DataError], NoReturn]) -> None:
+    def __init__(self, on_error: Callable[[DataError], NoReturn] = _reraise) -> None:
         super().__init__()
         self.on_error = on_error
 

@@ -1,1 +1,3 @@
-"""Loaders with good settings, for training and for evaluation."""
+"""`build_data_loader`: measuring lengths, following the plan with workers, and checkpoints."""
+
+from ..errors import EmptySplitError as EmptySplitError

@@ -1,51 +1,88 @@
-"""Starting and ending a loader's worker processes cheaply."""
+"""Making batches in forked processes, none of which outlives the trainer."""
 
 import gc
+import os
+import threading
+import time
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..encoders.transport import forget_ended_workers
+from ..errors import UserError
+
+#: Gives the batch with the first number, and then those that are the second number apart.
+Batches = Callable[[int, int], Iterator[Any]]
 
 
-def collector_settings(num_workers: int) -> dict[str, Any]:
-    """Energon collects garbage every 10 batches, but our samples make no cycles.
+class Workers:
+    """An iterator of the batches from number `first` on. The workers make them in turn, and ahead."""
 
-    Workers still do now and then, as they inherit a trainer's `gc.disable()`. They are frozen already.
-    """
-    return {"gc_collect_every_n_steps": 1000 if num_workers else 0, "gc_freeze_at_start": False}
-
-
-class TidyWorkers:
-    """A mixin for Energon's loaders."""
-
-    num_workers: int
-    _iterator: Any
-
-    def close(self) -> None:
-        """End the workers now, and not when the loader is garbage-collected."""
-        _end_workers(self._iterator)
-
-    def _get_iterator(self) -> Any:
-        self.pin_memory = torch.cuda.is_available()  # Energon always asks for it, and torch then warns
-        loader: Any = super()
-        if not self.num_workers:
-            return loader._get_iterator()
-        # A worker that walked the trainer's objects would copy every page that they are on, 150 MB or more,
-        # and one that collected them could free CUDA memory. Frozen before the fork, they are out of reach.
-        gc.freeze()
+    def __init__(self, batches: Batches, first: int, count: int) -> None:
+        if not count:
+            self._batches = batches(first, 1)
+            self.close: Callable[[], object] = lambda: None
+            return
+        loader = DataLoader(
+            _Share(batches, first),
+            batch_size=None,
+            collate_fn=lambda batch: batch,
+            num_workers=count,
+            multiprocessing_context="fork",
+            pin_memory=torch.cuda.is_available(),
+            generator=torch.Generator(),  # or starting the workers would draw from the trainer's
+        )
+        was_collecting = gc.isenabled()
+        gc.disable()  # until each worker has frozen what it inherits
         try:
-            iterator = loader._get_iterator()
+            self._batches = iter(loader)
         finally:
-            gc.unfreeze()
-        # Collected in one cycle with the loader, the iterator would find its queues closed, and wait 5 s
-        # for each worker.
-        weakref.finalize(self, _end_workers, iterator)
-        return iterator
+            if was_collecting:
+                gc.enable()
+        # Collected in one cycle with its queues, torch's iterator would wait 5 s for each worker.
+        self.close = weakref.finalize(self, _end_workers, self._batches, os.getpid())
+
+    def __iter__(self) -> "Workers":
+        return self
+
+    def __next__(self) -> Any:
+        if isinstance(batch := next(self._batches), UserError):
+            raise batch
+        return batch
 
 
-def _end_workers(iterator: Any) -> None:
-    if iterator is not None:
+class _Share(IterableDataset[Any]):
+    def __init__(self, batches: Batches, first: int) -> None:
+        self._batches, self._first, self._trainer = batches, first, os.getpid()
+
+    def __iter__(self) -> Iterator[Any]:
+        # A worker that walked the trainer's objects would copy every page that they are on, 150 MB or more,
+        # and one that collected them could free CUDA memory.
+        gc.freeze()
+        gc.enable()
+        threading.Thread(target=self._exit_with_trainer, daemon=True).start()
+        worker = get_worker_info()
+        assert worker is not None
+        return self._reporting(self._batches(self._first + worker.id, worker.num_workers))
+
+    def _reporting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """torch would bury the message of an error that the user can mend under a second traceback."""
+        try:
+            yield from batches
+        except UserError as error:
+            yield error
+
+    def _exit_with_trainer(self) -> None:
+        """torch notices a killed trainer too, but then waits for ever to send it the last batches."""
+        while os.getppid() == self._trainer:
+            time.sleep(0.5)
+        os._exit(1)
+
+
+def _end_workers(iterator: Any, owner: int) -> None:
+    if os.getpid() == owner:
         iterator._shutdown_workers()
         forget_ended_workers()

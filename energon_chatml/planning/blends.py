@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import UserError
 from .lengths import Lengths
 from .order import Member, Order
 from .windows import Packing, WindowMaker
@@ -46,6 +47,9 @@ def window_maker(
         draws = [int(share.items * times + 1e-6) for share, times in zip(shares, repetitions, strict=True)]
         members = [Member(items, count, count) for items, count in zip(ranges, draws, strict=True)]
 
+    if not any(member.draws_in_epoch for member in members):
+        raise UserError("The repetitions leave less than one sample in an epoch. Raise them.")
+
     def amounts(items: np.ndarray) -> np.ndarray:
         return lengths.take(items)[blend_by]
 
@@ -54,7 +58,7 @@ def window_maker(
     if capacity is None:
         return WindowMaker(lengths, order, None, one_kind_in)
     mean_width = np.average(
-        [share.width / share.items for share in shares], weights=[m.draws_in_epoch for m in members]
+        [share.width / max(share.items, 1) for share in shares], weights=[m.draws_in_epoch for m in members]
     )
     return WindowMaker(lengths, order, Packing(capacity, float(mean_width), least_packed_items))
 

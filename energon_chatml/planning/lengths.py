@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-#: The fields of an encoder's `Size`, then the sample's index in its dataset and the item's in its sample.
+#: The fields of an encoder's `Size`, then the sample's index in its dataset, the item's index in its sample,
+#: and whether the cache holds the item itself.
 RECORD = np.dtype(
     [
         ("width", "<u4"),
@@ -20,6 +21,7 @@ RECORD = np.dtype(
         ("kind", "u1"),
         ("sample", "<u4"),
         ("piece", "<u4"),
+        ("is_frozen", "?"),
     ]
 )
 _LOADED_BYTES = 8 << 20

@@ -2,11 +2,14 @@
 
 import dataclasses
 import heapq
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from .cost import Cost
+from ..errors import UserError
+from .cost import Cost, CostModel
 from .dealing import deal
 from .plan import Plan
 from .rows import PlannedRows
@@ -20,6 +23,14 @@ class StepShape:
     global_batch_size: int
     batch_size: int
     world_size: int
+
+    def __post_init__(self) -> None:
+        at_once = self.batch_size * self.world_size
+        if self.global_batch_size < 1 or self.global_batch_size % at_once:
+            raise UserError(
+                f"global_batch_size is {self.global_batch_size}, but it must be a multiple of {at_once}, which "
+                f"is batch_size ({self.batch_size}) times the data-parallel ranks ({self.world_size})."
+            )
 
     @property
     def micro_batches(self) -> int:
@@ -42,6 +53,11 @@ class Steps:
 
     def __post_init__(self) -> None:
         self._sorted_span: tuple[int, PlannedRows] | None = None
+
+    @property
+    def cost_name(self) -> str:
+        """What a checkpoint remembers of `cost`."""
+        return repr(self.cost) if isinstance(self.cost, CostModel | None) else "a function"
 
     def count(self) -> int | None:
         rows = self.plan.row_count
@@ -85,6 +101,15 @@ class Steps:
             return np.array([costs[batch].max(initial=0) * len(batch) for batch in batches])
         return np.array([costs[batch].sum() for batch in batches])
 
+    def busy_share(self, steps: Iterable[int]) -> float:
+        """The mean rank's cost over the slowest rank's, each summed over `steps`."""
+        mean = slowest = 0.0
+        for rows in map(self.rows, steps):
+            batches = list(itertools.chain(*self.batches(rows)))
+            loads = self.batch_costs(rows, batches).reshape(self.shape.world_size, -1).sum(axis=1)
+            mean, slowest = mean + loads.mean(), slowest + loads.max()
+        return mean / slowest
+
     def _grouped_rows(self, step: int) -> PlannedRows:
         """Sort the rows of some steps by cost, cut them into steps again, and shuffle those."""
         size = self.shape.global_batch_size
@@ -110,4 +135,6 @@ def _spread(rows: PlannedRows, count: int) -> PlannedRows:
         half = -negative_size // 2
         heapq.heappush(by_size, (-half, start))
         heapq.heappush(by_size, (negative_size + half, start + half))
-    return dataclasses.replace(rows, bounds=np.array([*sorted(start for _, start in by_size), len(rows.sizes)]))
+    return dataclasses.replace(
+        rows, bounds=np.array([*sorted(start for _, start in by_size), len(rows.sizes)])
+    )

@@ -1,30 +1,23 @@
-"""A pass through the real encoder and loader that counts tokens and decodes nothing."""
+"""What one packed pass over a split would hold, from the planner that training uses."""
 
-import io
-import itertools
-import os
 from collections import Counter
-from collections.abc import Collection
-from contextlib import redirect_stderr, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from megatron.energon import LimitDataset
-from tqdm import tqdm
 
+from .._energon.datasets import DataSource
 from ..encoders.chat.encoder import ChatMLTaskEncoder
-from ..encoders.chat.sequences import Sequence
-from ..errors import DataError, UserError
-from ..loading.loader import build_data_loader
-from ..loading.plan import AllSkippedError
+from ..loading.cache import Cache
+from ..loading.run import MeasuredBlend, OrderSettings
+from ..loading.table import Measurers
+from ..planning.rows import PlannedRows
 
 _FIRST_PACKS = 6
-_KEPT = ("truncated", "partly_rendered")  # the counts of samples that are still trained on
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     key: str
     tokens: int
     media_tokens: int
@@ -37,47 +30,6 @@ class Bin(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class CountingEncoder(ChatMLTaskEncoder):
-    """Its batches are lists of packs, and a pack is a list of `Segment`s."""
-
-    #: Samples that `check` found not to decode, by dataset, shard and key.
-    undecodable: Collection[tuple[str, str | None, str | None]] = ()
-    limit: int | None = None
-
-    def __init__(self, processor: Any, **settings: Any) -> None:
-        super().__init__(processor, **settings)
-        self._start_counting(quiet=True)
-
-    def measure(self, sample: Any) -> list[Sequence]:
-        source = sample.__sources__[0]
-        is_damaged = (str(source.dataset_path), source.shard_name, sample.__key__) in self.undecodable
-        # Only the damaged keep their media, so they fail to decode after packing, just as in training.
-        try:
-            sequences = super().measure(sample)
-        except UserError as error:  # one that would stop training is reported here like a skip
-            raise (
-                error if isinstance(error, DataError) else DataError("unusable_tokenizer", str(error))
-            ) from None
-        return sequences if is_damaged else [replace(sequence, media=[]) for sequence in sequences]
-
-    def collate(self, items: list[Any]) -> list[list[Segment]]:
-        return [[self.segment(sequence) for sequence in pack.sequences] for pack in items]
-
-    def segment(self, sequence: Sequence) -> Segment:
-        inputs = sequence.ids[:-1]
-        return Segment(
-            sequence.__key__, len(inputs), int(self.is_media(inputs).sum()), int(sequence.trained[1:].sum())
-        )
-
-    def is_media(self, ids: np.ndarray) -> np.ndarray:
-        return np.isin(ids, list(self.template.media_tokens.values()))
-
-    def build_encode_sample(self, dataset: Any, *, worker_config: Any) -> Any:
-        if self.limit is not None:
-            dataset = LimitDataset(dataset, length=self.limit, worker_config=worker_config)
-        return super().build_encode_sample(dataset, worker_config=worker_config)
-
-
 @dataclass
 class DryRun:
     seq_length: int
@@ -86,9 +38,16 @@ class DryRun:
     media_tokens: int = 0
     trained_tokens: int = 0
     lengths: Counter[int] = field(default_factory=Counter)
-    #: Truncations and skips, by reason.
-    counts: dict[str, int] = field(default_factory=dict)
+    #: Samples that are skipped, and samples that are changed but kept, by reason.
+    skipped: Counter[str] = field(default_factory=Counter)
+    changed: Counter[str] = field(default_factory=Counter)
     first_packs: list[list[Segment]] = field(default_factory=list)
+    #: A message for each dataset of which so much is skipped that training would stop.
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.changed + self.skipped
 
     @property
     def fill(self) -> float:
@@ -106,10 +65,6 @@ class DryRun:
             counts[length // width] += count
         return [Bin(n * width, (n + 1) * width - 1, counts[n]) for n in range(min(counts), max(counts) + 1)]
 
-    @property
-    def skipped(self) -> dict[str, int]:
-        return {reason: count for reason, count in self.counts.items() if reason not in _KEPT}
-
     def as_json(self) -> dict[str, Any]:
         return {
             "seq_length": self.seq_length,
@@ -119,40 +74,56 @@ class DryRun:
             "trained_tokens": self.trained_tokens,
             "packs": self.packs,
             "fill": self.fill,
-            "changed": {reason: count for reason, count in self.counts.items() if reason in _KEPT},
-            "skipped": self.skipped,
+            "changed": dict(self.changed),
+            "skipped": dict(self.skipped),
             "histogram": [one._asdict() for one in self.histogram()],
         }
 
 
-def dry_run(path: str | os.PathLike[str], encoder: CountingEncoder, *, split: str, workers: int) -> DryRun:
-    """One packed pass, as `build_data_loader(..., pack=True, one_pass=True)` makes it with `workers`."""
-    result = DryRun(encoder.geometry.seq_length)
-    loader = build_data_loader(
-        path,
-        encoder,
-        batch_size=16,
-        split=split,
-        pack=True,
-        one_pass=True,
-        num_workers=workers,
-        rank=0,
-        world_size=1,
-    )
-    # Energon draws a bar for its packing buffer on stderr, terminal or not.
-    with (
-        suppress(AllSkippedError),
-        tqdm(unit=" packs", disable=None, leave=False) as bar,
-        redirect_stderr(io.StringIO()),
-    ):
-        for packs in loader:
-            bar.update(len(packs))
-            result.packs += len(packs)
-            result.first_packs += packs[: _FIRST_PACKS - len(result.first_packs)]
-            for segment in itertools.chain(*packs):
-                result.tokens += segment.tokens
-                result.media_tokens += segment.media_tokens
-                result.trained_tokens += segment.trained_tokens
-                result.lengths[segment.tokens] += 1
-    result.counts = encoder.counts
+def dry_run(
+    path: DataSource,
+    encoder: ChatMLTaskEncoder,
+    *,
+    split: str,
+    workers: int,
+    limit: int | None = None,
+    undecodable: Mapping[str, Mapping[int, str]] | None = None,
+) -> DryRun:
+    """As `build_data_loader(..., pack=True, one_pass=True)` would make it, but with nothing decoded.
+
+    `undecodable` has the reason for each sample that fails to decode, by its dataset's path and its index.
+    """
+    settings = OrderSettings(split, pack=True, one_pass=True)
+    blend = MeasuredBlend(path, encoder, settings, Cache(), Measurers(workers), limit)
+    result = DryRun(encoder.geometry.seq_length, problems=list(blend.skip_problems()))
+    for totals in blend.totals:
+        result.skipped.update(totals.counts.skipped)
+        result.changed.update(totals.counts.changed)
+    if not len(blend.lengths):
+        return result
+    damaged = [(undecodable or {}).get(str(member.dataset.path), {}) for member in blend.members]
+    plan = blend.plan(epochs=1)
+    result.packs, result.first_packs = plan.rows_in(1), segments_of(blend, plan.rows(0, _FIRST_PACKS))
+    for rows in plan.stretches(0, result.packs):
+        decodes = np.ones(len(rows.sizes), bool)
+        for member, reasons in enumerate(damaged):
+            if reasons:
+                fails = (rows.members == member) & np.isin(rows.sizes["sample"], list(reasons))
+                result.skipped.update(map(reasons.__getitem__, rows.sizes["sample"][fails].tolist()))
+                decodes &= ~fails
+        sizes = rows.sizes[decodes]
+        result.tokens += int(sizes["tokens"].sum(dtype=int))
+        result.media_tokens += int(sizes["media_tokens"].sum(dtype=int))
+        result.trained_tokens += int(sizes["trained_tokens"].sum(dtype=int))
+        result.lengths.update(sizes["tokens"].tolist())
     return result
+
+
+def segments_of(blend: MeasuredBlend, rows: PlannedRows) -> list[list[Segment]]:
+    segments = [
+        Segment(sample.key, sample.tokens, media_tokens, sample.trained_tokens)
+        for sample, media_tokens in zip(
+            blend.samples_of(rows), rows.sizes["media_tokens"].tolist(), strict=True
+        )
+    ]
+    return [segments[row.start : row.stop] for row in rows.row_ranges()]

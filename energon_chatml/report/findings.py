@@ -42,11 +42,14 @@ class Measure:
 class Findings:
     problems: list[Problem] = field(default_factory=list)
     samples_by_split: Counter[str] = field(default_factory=Counter)
+    #: The reason for each sample that has a problem, by its split, its dataset and its index.
+    unusable: dict[tuple[str, str, int], str] = field(default_factory=dict)
     #: By kind of media and quantity, such as ("image", "width").
     measures: dict[tuple[str, str], Measure] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
         self.problems += other.problems
+        self.unusable |= other.unusable
         self.samples_by_split.update(other.samples_by_split)
         for name, measure in other.measures.items():
             self.measures.setdefault(name, Measure()).add(measure)

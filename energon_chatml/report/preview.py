@@ -2,91 +2,101 @@
 
 import functools
 import json
-import os
 import random
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
+from .. import storage
+from .._energon.datasets import Dataset
 from ..conversation import Media
+from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..encoders.chat.example import read_sample
-from ..errors import DataError, UserError
-from ..loading.plan import EmptyMemberError, EmptySplitError
+from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError
+from ..loading.run import RunPlan
 from .check import SPLITS
-from .datasets import SplitReader, open_split
-from .dry_run import CountingEncoder, dry_run
+from .datasets import find_key, open_split
+from .dry_run import dry_run, segments_of
 from .embedding import embed
 
-#: The histogram and the packs are made from this many samples, one packing buffer.
+#: The histogram and the packs are made from this many samples.
 MEASURED_SAMPLES = 2000
 
 
 def preview(
-    path: str | os.PathLike[str],
-    *,
-    encoder: CountingEncoder | None,
-    split: str,
-    keys: Sequence[str],
-    count: int,
-    seed: int,
+    path: str, *, encoder: ChatMLTaskEncoder | None, split: str, keys: Sequence[str], count: int, seed: int
 ) -> str:
     """The page, with the samples that have `keys`, or else `count` drawn at random."""
-    readers = open_split(path, split)
-    total = sum(map(len, readers))
-    chosen = [_find(path, split, key) for key in keys] or _draw(readers, count, seed)
-    cards = [card for reader, index in chosen if (card := _card(reader, index, encoder))]
-    run = None
-    if encoder is not None:
-        encoder.limit = MEASURED_SAMPLES
-        run = dry_run(path, encoder, split=split, workers=0)
+    datasets = open_split(path, split)
+    total = sum(len(dataset.indexes) for dataset in datasets)
+    chosen = [found for key in keys for found in _find(path, split, key)] or _draw(datasets, count, seed)
+    cards = [card for dataset, index in chosen if (card := _card(dataset, index, encoder))]
+    run = encoder and dry_run(path, encoder, split=split, workers=0, limit=MEASURED_SAMPLES)
+    return _page(path, split=split, total=total, measured=min(total, MEASURED_SAMPLES), cards=cards, run=run)
+
+
+def preview_step(path: str, run: RunPlan, number: int) -> str:
+    """The page with the rows of one step of a run, and every sample in them."""
+    blend, rows = run.blend, run.step_rows(number)
+    encoder = blend.encoder
+    assert isinstance(encoder, ChatMLTaskEncoder)
+    cards = []
+    for row, items in enumerate(rows.row_ranges()):
+        for item in items:
+            dataset, size = blend.members[rows.members[item]].dataset, rows.sizes[item]
+            if card := _card(dataset, int(size["sample"]), encoder, piece=int(size["piece"])):
+                cards.append(card | {"row": row})
+    step = {"number": number, "rows": segments_of(blend, rows), "seq_length": encoder.geometry.seq_length}
+    total = sum(len(member.dataset.indexes) for member in blend.members)
+    return _page(path, split=blend.settings.split, total=total, cards=cards, step=step)
+
+
+def _page(path: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["number"] = "{:,}".format
     environment.filters["json"] = functools.partial(json.dumps, ensure_ascii=False)
-    return environment.get_template("preview.html").render(
-        name=Path(path).resolve().name,
-        split=split,
-        total=total,
-        measured=min(total, MEASURED_SAMPLES),
-        cards=cards,
-        run=run,
-    )
+    return environment.get_template("preview.html").render(name=storage.as_path(path).name, **values)
 
 
-def _draw(readers: list[SplitReader], count: int, seed: int) -> Iterator[tuple[SplitReader, int]]:
-    total = sum(map(len, readers))
-    for index in sorted(random.Random(seed).sample(range(total), min(count, total))):
-        for reader in readers:
-            if 0 <= index < len(reader):
-                yield reader, reader.indexes[index]
-            index -= len(reader)
+def _draw(datasets: list[Dataset], count: int, seed: int) -> Iterator[tuple[Dataset, int]]:
+    total = sum(len(dataset.indexes) for dataset in datasets)
+    for place in sorted(random.Random(seed).sample(range(total), min(count, total))):
+        for dataset in datasets:
+            if 0 <= place < len(dataset.indexes):
+                yield dataset, int(dataset.indexes[place])
+            place -= len(dataset.indexes)
 
 
-def _find(path: str | os.PathLike[str], first_split: str, key: str) -> tuple[SplitReader, int]:
+def _find(path: str, first_split: str, key: str) -> list[tuple[Dataset, int]]:
+    """The sample with this key in each dataset that has one, since a blend's datasets often share keys."""
     for split in dict.fromkeys((first_split, *SPLITS)):
         try:
-            readers = open_split(path, split)
+            datasets = {dataset.path: dataset for dataset in open_split(path, split)}.values()
         except (EmptySplitError, EmptyMemberError):
             continue
-        for reader in readers:
-            if (index := reader.find(key)) is not None:
-                return reader, index
+        if found := [
+            (dataset, index) for dataset in datasets if (index := find_key(dataset, key)) is not None
+        ]:
+            return found
     raise UserError(
         f"{path} has no sample with the key {key!r}. Keys are the names in the tars, up to the dot."
     )
 
 
-def _card(reader: SplitReader, index: int, encoder: CountingEncoder | None) -> dict[str, Any] | None:
-    raw = reader.raw(index)
-    if (parts := raw.data[0]) is None:
+def _card(
+    dataset: Dataset, index: int, encoder: ChatMLTaskEncoder | None, piece: int | None = None
+) -> dict[str, Any] | None:
+    """`piece` shows only that one of the sample's sequences."""
+    if (parts := dataset.parts(index)) is None:
         return None
-    card = {"key": parts["__key__"], "shard": parts["__shard__"]}
+    card = {"key": parts["__key__"], "shard": f"{dataset.name}/{parts['__shard__']}"}
     try:
-        sample = reader.load(raw)
+        sample = dataset.load(parts)
         conversation, media = read_sample(sample)
         shown = map(embed, media)
         turns = [
@@ -97,22 +107,23 @@ def _card(reader: SplitReader, index: int, encoder: CountingEncoder | None) -> d
             turns[0] = turns[0][0], turns[0][1][:1]  # a caption's prompt is the encoder's, not the data's
         card.update(conversation=conversation, turns=turns, id=getattr(sample, "id", conversation.id))
         if encoder is not None:
+            sequences: list[Any] = encoder.items_of(sample, dataset.name)
             card["sequences"] = [
                 {
                     "runs": list(_runs(encoder, sequence)),
-                    "size": encoder.segment(sequence),
+                    "size": encoder.size_of(sequence),
                     "cut": sequence.truncated_from,
                 }
-                for sequence in encoder.measure(sample)
+                for sequence in (sequences if piece is None else sequences[piece : piece + 1])
             ]
     except DataError as error:
         card["error"] = error
     return card
 
 
-def _runs(encoder: CountingEncoder, sequence: Any) -> Iterator[dict[str, Any]]:
+def _runs(encoder: ChatMLTaskEncoder, sequence: Any) -> Iterator[dict[str, Any]]:
     """Stretches of text that are alike in being trained, and runs of one media token."""
-    is_media = encoder.is_media(sequence.ids).tolist()
+    is_media = np.isin(sequence.ids, list(encoder.template.media_tokens.values())).tolist()
     tokens = zip(sequence.ids.tolist(), sequence.trained.tolist(), is_media, strict=True)
     for (trained, media_id), group in groupby(
         tokens, lambda token: (token[1], token[0] if token[2] else None)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from megatron.energon.flavors.webdataset.metadata import get_info_shard_files
 
+from .._energon.names import get_info_shard_files
 from ..errors import DataError
 
 _REINDEX = "Run `energon-chatml prepare` on the dataset."

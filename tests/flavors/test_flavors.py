@@ -7,14 +7,13 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 import torch
-from megatron.energon import BaseWebdatasetFactory, CaptioningSample
+from megatron.energon import CaptioningSample
 from PIL import Image
 from shards import (
     YAMLS,
@@ -37,7 +36,6 @@ from webdataset.autodecode import imagehandler, imagespecs
 import energon_chatml
 from energon_chatml import ChatMLSample
 from energon_chatml.errors import DataError, UserError
-from energon_chatml.loading.plan import open_factories
 
 PHOTO, FRAME, WAV = jpeg(), jpeg(32, 24, seed=1), sound(noise(1, channels=2))
 PIXELS, FRAME_PIXELS = np.asarray(opened(PHOTO)), np.asarray(opened(FRAME))
@@ -264,29 +262,6 @@ def test_a_given_field_map_or_sample_loader_wins(tmp_path):
         np.testing.assert_array_equal(sample.imgs, [FRAME_PIXELS])
     with pytest.raises(UserError, match=r"field_map names \['pictures'\]"):
         load_samples(write_dataset(tmp_path / "wrong", [parts], field_map={"pictures": "jpg"}))
-
-
-@pytest.mark.parametrize("tar_format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_our_tar_reader_equals_energons(tmp_path, tar_format):
-    keys = ["plain", "in/a.folder/key", "ключ", "folder/" * 16 + "long", "excluded", "last"]
-    write_dataset(tmp_path, [{"json": []}] * len(keys))
-    offsets = []
-    with tarfile.open(tmp_path / "shard-0.tar", "w", format=tar_format) as tar:
-        for size, key in zip((0, 511, 512, 513, 1, 5000), keys, strict=True):
-            offsets.append(tar.offset)
-            for part in ("json", "unwanted", "left.jpg"):
-                member = tarfile.TarInfo(f"{key}.{part}")
-                member.size, member.mtime = size, 1.5
-                tar.addfile(member, io.BytesIO(os.urandom(size)))
-        np.array([*offsets, tar.offset], np.uint64).tofile(tmp_path / "shard-0.tar.idx")
-    split = tmp_path / ".nv-meta/split.yaml"
-    split.write_text(split.read_text().replace("exclude: []", "exclude: [shard-0.tar/excluded]"))
-    [factory] = open_factories(tmp_path, "train")
-    [ours], [stock] = (
-        dataset.dataset.join_readers for dataset in (factory.build(), BaseWebdatasetFactory.build(factory))
-    )
-    assert [ours[index] for index in range(6)] == [stock[index] for index in range(6)]
-    assert ours[4] is None and ours[5]["__key__"] == "last"
 
 
 def test_energons_own_commands(tmp_path):

@@ -20,7 +20,7 @@ from resuming import assert_resumes_exactly, same
 from shards import YAMLS, chat, energon_config, jpeg, write_blend, write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
-from energon_chatml.encoders import base, chatml
+from energon_chatml.encoders import base
 from energon_chatml.errors import UserError
 
 KEYS = [f"{number:06}" for number in range(41)]
@@ -63,9 +63,7 @@ def blend(chats):
 @pytest.mark.parametrize(
     ("num_workers", "pack", "layout"), [(2, True, "megatron"), (0, True, "flat"), (0, False, "hf")]
 )
-def test_restoring_at_every_step_gives_the_same_batches(blend, monkeypatch, num_workers, pack, layout):
-    monkeypatch.setattr(chatml, "_MAX_BUFFERED_MEDIA_BYTES", 3500)  # about half of the images
-    monkeypatch.setattr("energon_chatml.loading.loader._SNAPSHOT_SECONDS", 0)
+def test_restoring_at_every_step_gives_the_same_batches(blend, num_workers, pack, layout):
     settings = {
         "batch_size": 2,
         "pack": pack,
@@ -96,10 +94,8 @@ def test_restarting_after_each_batch_repeats_and_skips_nothing(chats):
 @pytest.mark.parametrize(
     "change",
     [
-        {"rank": 0, "world_size": 2},
-        {"num_workers": 1},
         {"pack": True},
-        {"shuffle_buffer_size": 0},
+        {"seed": 1},
         {"split": "val"},
     ],
 )
@@ -155,8 +151,12 @@ def test_ranks_without_a_process_group_get_as_many_batches(chats):
     passes = [list(build_data_loader(chats, shared_encoder(), rank=rank, **settings)) for rank in range(3)]
     assert len(set(map(len, passes))) == 1
     assert keys_in(itertools.chain(*passes)) == KEYS
-    fillers = [batch for batch in itertools.chain(*passes) if not batch.sample_keys]
-    assert fillers and not any(batch["loss_mask"].any() for batch in fillers)
+    passes = [
+        list(build_data_loader(chats, shared_encoder(), rank=rank, **settings | {"world_size": 43}))
+        for rank in (0, 42)
+    ]
+    assert [[len(batch.sample_keys) for batch in batches] for batches in passes] == [[1], [0]]
+    assert not passes[1][0]["loss_mask"].any()
 
 
 def validate_as_rank(rank, path, encoder, store, through_megatron):
@@ -199,7 +199,9 @@ def test_bad_samples_are_counted_across_workers_and_logged(tmp_path, caplog):
         )
         assert keys_in(loader) == ["000000", "000004", "000006", "000010"]
         assert encoder.counts == {"too_long": 2, "damaged_image": 4, "truncated": 2, "malformed_row": 2}
-    assert "too_long (1 so far): skipped shard-0.tar, key 000001: the chat has" in caplog.text
+    assert (
+        f"too_long (2 so far): skipped {tmp_path.name}/shard-0.tar, key 000001: the chat has" in caplog.text
+    )
 
 
 @pytest.mark.parametrize("split", ["train", "val"])

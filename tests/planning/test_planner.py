@@ -37,7 +37,11 @@ def assert_laps_are_whole(rows, sizes):
 def random_blend(rng):
     capacity = int(rng.choice([64, 500, 4096, 40_000]))
     tables = [
-        records(lognormal(rng, capacity / rng.choice([2, 5, 40]), rng.choice([0, 0.3, 1.2]), size).clip(1, capacity))
+        records(
+            lognormal(rng, capacity / rng.choice([2, 5, 40]), rng.choice([0, 0.3, 1.2]), size).clip(
+                1, capacity
+            )
+        )
         for size in rng.choice([1, 2, 3, 17, 200, 3000], rng.integers(1, 5))
     ]
     return tables, capacity if rng.random() < 0.75 else None
@@ -55,7 +59,11 @@ def test_a_permutation_is_one_and_differs_by_key(size):
 def test_the_order_is_the_one_that_stored_checkpoints_mean():
     tables = [records(np.arange(1, 40) * 7 % 50 + 1), records(np.arange(5, 9))]
     rows = plan_of(*tables, weights=[3, 1], capacity=64, seed=7).rows(4000, 4003)
-    assert as_lists(rows) == "GOLDEN"
+    assert as_lists(rows) == [
+        [(1, 0), (0, 34), (1, 2), (0, 21)],
+        [(0, 9), (0, 29), (0, 32)],
+        [(0, 38), (0, 4), (0, 28)],
+    ]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -70,13 +78,17 @@ def test_epochs_are_exact_on_any_shape(seed):
     assert len(rows.sizes) == epochs * sum(draws)
     for epoch in np.split(np.arange(len(rows.sizes)), epochs):
         for member, (table, times) in enumerate(zip(tables, repetitions, strict=True)):
-            seen = np.bincount(rows.sizes["sample"][epoch][rows.members[epoch] == member], minlength=len(table))
+            seen = np.bincount(
+                rows.sizes["sample"][epoch][rows.members[epoch] == member], minlength=len(table)
+            )
             assert seen.sum() == draws[member] and int(times) <= seen.min() <= seen.max() <= np.ceil(times)
     assert pairs(Plan(plan.maker).rows(0, len(rows)))[: len(rows.sizes)] == pairs(rows)
     assert rows.bounds[plan.rows_in(1) - 1] < sum(draws) <= rows.bounds[plan.rows_in(1)]
 
     shape = StepShape(int(np.prod(factors := rng.integers(1, 6, 3))) * 8, int(factors[0]), int(factors[1]))
-    steps = Steps(plan, shape, MODELS[0], pads_to_longest=not capacity and seed % 2, group_by_cost=seed % 3 == 0)
+    steps = Steps(
+        plan, shape, MODELS[0], pads_to_longest=not capacity and seed % 2, group_by_cost=seed % 3 == 0
+    )
     dealt = []
     for step in range(steps.count()):
         step_rows = steps.rows(step)
@@ -92,7 +104,9 @@ def test_any_weighted_blend_keeps_its_laps_whole_and_can_be_entered_anywhere(see
     rng = np.random.default_rng(100 + seed)
     tables, capacity = random_blend(rng)
     blend_by = ("samples", "tokens", "trained_tokens")[seed % 3]
-    plan = plan_of(*tables, weights=rng.uniform(0.1, 1, len(tables)).tolist(), capacity=capacity, blend_by=blend_by)
+    plan = plan_of(
+        *tables, weights=rng.uniform(0.1, 1, len(tables)).tolist(), capacity=capacity, blend_by=blend_by
+    )
     rows = plan.rows(0, 1500)
     assert_laps_are_whole(rows, list(map(len, tables)))
     assert rows.totals(rows.sizes["width"]).max() <= (capacity or np.inf)
@@ -104,7 +118,8 @@ def test_any_weighted_blend_keeps_its_laps_whole_and_can_be_entered_anywhere(see
 def test_weights_hold_over_any_ten_thousand_rows(blend_by, capacity):
     rng = np.random.default_rng(0)
     tables = [
-        records(lognormal(rng, median, 1, count).clip(1, 4096)) for median, count in ((150, 9000), (1500, 700), (400, 3))
+        records(lognormal(rng, median, 1, count).clip(1, 4096))
+        for median, count in ((150, 9000), (1500, 700), (400, 3))
     ]
     weights = [0.5, 0.3, 0.2]
     rows = plan_of(*tables, weights=weights, capacity=capacity, blend_by=blend_by).rows(0, 16_000)
@@ -112,8 +127,7 @@ def test_weights_hold_over_any_ten_thousand_rows(blend_by, capacity):
     so_far = np.array([rows.totals(amounts * (rows.members == n)).cumsum() for n in range(3)])
     stretches = so_far[:, 10_000:] - so_far[:, :-10_000]
     errors = stretches / stretches.sum(axis=0) - np.array(weights)[:, None]
-    print(blend_by, capacity, np.abs(errors).max(1) / weights, capacity and fill(rows, capacity))
-    assert np.abs(errors).max() < 0.005
+    assert (np.abs(errors).max(axis=1) / weights).max() < 0.01
 
 
 def test_epochs_planned_one_by_one_go_on_from_each_other():
@@ -134,7 +148,6 @@ def test_rows_are_full(capacity):
         records(rng.integers(180, 221, 20_000)),
     ):
         count = min(3000, 100_000 * int(table["width"].mean()) // capacity)
-        print(capacity, fill(plan_of(table, capacity=capacity).rows(0, count), capacity))
         assert fill(plan_of(table, capacity=capacity).rows(0, count), capacity) >= 0.995
 
 
@@ -152,7 +165,6 @@ def test_ranks_are_busy(capacity):
     for model in MODELS:
         four, two = (busy_share(Steps(plan, StepShape(64 * n, 1, 64), model), 64 // n) for n in (4, 2))
         one = busy_share(Steps(plan, StepShape(64, 1, 64), model, group_by_cost=True), 64)
-        print(four, two, one)
         assert four >= 0.985 and two >= 0.93 and one >= 0.95
 
 
@@ -161,7 +173,6 @@ def test_unpacked_batches_waste_little_on_padding():
     widths = np.array(
         [rows.sizes["width"][steps.batches(rows)] for rows in map(steps.rows, range(40))], np.int64
     )
-    print(1 - widths.mean() / widths.max(axis=-1).mean())
     assert 1 - widths.mean() / widths.max(axis=-1).mean() < 0.1
 
 

@@ -112,11 +112,17 @@ def test_the_dry_run_equals_a_real_pass(tmp_path, workers):
         "--workers",
         workers,
     ]
-    run = check(path, *options, "--json")[1]["dry_run"]
+    status, report = check(path, *options, "--json")
+    run = report["dry_run"]
+    assert (
+        status == 1 and "23 of 122 samples can't be used (23 too_long)" in report["problems"][-1]["message"]
+    )
 
     encoder = ChatMLTaskEncoder(processor, seq_length=256, pad_multiple=4)
     batches = list(
-        build_data_loader(path, encoder, batch_size=1, pack=True, one_pass=True, num_workers=workers)
+        build_data_loader(
+            path, encoder, batch_size=1, pack=True, one_pass=True, num_workers=workers, max_unusable=1
+        )
     )
     tokens = torch.cat([batch["tokens"] for batch in batches])
     assert run["packs"] == len(batches)
@@ -146,8 +152,7 @@ def test_a_metadatasets_subsets_and_empty_members(tmp_path):
         f"lists {tmp_path / 'small'} under 'val'" in problem["message"] for problem in report["problems"]
     ] == [True]
     assert (
-        len(build_data_loader(blend, ChatMLTaskEncoder("openai-community/gpt2", seq_length=9), batch_size=2))
-        == 45
+        len(build_data_loader(blend, ChatMLTaskEncoder(qwen_processor(), seq_length=99), batch_size=2)) == 45
     )
     blend.write_text("splits: [")
     assert "Check its YAML" in check(blend)[1]
@@ -156,4 +161,4 @@ def test_a_metadatasets_subsets_and_empty_members(tmp_path):
 def test_a_dry_run_that_trains_nothing_is_a_problem(tmp_path):
     write_dataset(tmp_path, [chat("Hi", "Ho")] * 3)
     status, output = check(tmp_path, "--processor", "openai-community/gpt2", "--seq-length", 99)
-    assert status == 1 and "every sample is skipped: {'unusable_tokenizer': 3}" in output
+    assert status == 1 and "the tokenizer has no chat template" in output

@@ -1,0 +1,238 @@
+"""Opening a dataset or a blend through Energon, and reading any one sample through its real factory."""
+
+import os
+import traceback
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from megatron.energon import BaseWebdatasetFactory, Sample, WorkerConfig, load_dataset
+from megatron.energon.epathlib import EPath
+
+from .. import storage
+from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError, place_of
+from .names import IS_ENERGON_8, EmptyDatasetError, FieldAccessError, restore_key
+from .shard_reader import Parts, ShardReader
+from .stock import subset_range
+
+#: A dataset, a metadataset, or pairs of either and its weight. With no weights, each comes once an epoch.
+DataSource = storage.PathName | EPath | Sequence[tuple[storage.PathName | EPath, float | None]]
+
+
+class Shard(NamedTuple):
+    name: str
+    #: Its samples' indexes in the dataset's split.
+    indexes: range
+
+
+@dataclass
+class Dataset:
+    """One split of one dataset, as a member of a blend."""
+
+    factory: Any
+    weight: float | None = None
+    repetitions: float = 1
+    #: The name of its folder, with as many of the folders above as it takes to tell it from the others.
+    name: str = ""
+    #: Uses only so many of the first samples.
+    limit: int | None = None
+    path: storage.AnyPath = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.path = storage.as_path(self.factory.paths[0])
+        self.name = self.path.name
+
+    @property
+    def tags(self) -> Mapping[str, Any]:
+        return getattr(self._tar_factories[0], "tags" if IS_ENERGON_8 else "subflavors", None) or {}
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        if self.is_joined:
+            return [Shard("join", range(len(self._joined.dataset.join_readers[0])))]
+        starts = self._reader.starts
+        return [Shard(shard.name, range(*starts[n : n + 2])) for n, shard in enumerate(self.factory.shards)]
+
+    @property
+    def is_joined(self) -> bool:
+        return hasattr(self.factory, "inner_datasets")
+
+    @property
+    def is_crude(self) -> bool:
+        return not issubclass(self._tar_factories[0].__sample_type__, Sample)
+
+    @cached_property
+    def indexes(self) -> range | np.ndarray:
+        """The samples that the blend's subset and filter leave, in rising order."""
+        if (view := getattr(self.factory, "filter_view", None)) is None:
+            return self._subset
+        with view:
+            return np.fromiter(map(view.__getitem__, self._subset), np.int64)
+
+    def indexes_within(self, bounds: range) -> Sequence[int]:
+        used = self.indexes
+        if isinstance(used, range):
+            return range(max(bounds.start, used.start), min(bounds.stop, used.stop))
+        return used[slice(*used.searchsorted([bounds.start, bounds.stop]))].tolist()
+
+    def selection(self) -> tuple[Any, ...]:
+        """What decides `indexes`. A large filter's file is quicker to look at than to read."""
+        view = getattr(self.factory, "filter_view", None)
+        filter_stamp = view is not None and file_stamp(storage.as_path(view._index_path))
+        return self._subset.start, self._subset.stop, filter_stamp
+
+    def reading_settings(self) -> list[Any]:
+        """The code and settings that make a sample of a shard's bytes."""
+        settings = [getattr(self.factory, "_sample_joiner", None)]
+        for factory in self._tar_factories:
+            settings += [type(factory), factory.__sample_type__, factory._sample_loader, factory.part_filter]
+            settings += [getattr(factory, "media_settings", None), sorted(factory.sample_excludes)]
+        return settings
+
+    def stamps(self) -> list[str]:
+        """For each shard, a text that changes whenever the shard does."""
+        stamps = [stamp for factory in self._tar_factories for stamp in _shard_stamps(factory)]
+        if self.is_joined:
+            return [" ".join([*stamps, file_stamp(storage.as_path(self.factory.join_index))])]
+        return stamps
+
+    def announce(self, index: int) -> None:
+        if not self.is_joined:
+            self._reader.announce(index)
+
+    def fetch(self, index: int) -> bytes:
+        """The sample's stored bytes. Threads may call this side by side."""
+        return b"" if self.is_joined else self._reader.fetch(index)
+
+    def parts(self, index: int, data: bytes | None = None) -> Parts | None:
+        """The undecoded parts, or None if split.yaml excludes the sample. `data` is what `fetch` gave."""
+        if not self.is_joined:
+            return self._reader[index] if data is None else self._reader.parse(index, data)
+        raw = self._joined.dataset.restore_sample(restore_key(index))
+        return raw.data[0] and {**raw.data[0], "__joined__": raw}
+
+    def load(self, parts: Parts) -> Sample:
+        try:
+            return self.factory.load_sample(parts.get("__joined__", parts))
+        except FieldAccessError as error:
+            place = place_of(parts["__shard__"], parts["__key__"])
+            raise DataError("missing_part", f"{place}: {error!s:.100}") from None
+
+    @cached_property
+    def _subset(self) -> range:
+        return subset_range(self.factory, len(self.shards[0].indexes) if self.is_joined else None)[
+            : self.limit
+        ]
+
+    @property
+    def _tar_factories(self) -> list[Any]:
+        return self.factory.inner_datasets if self.is_joined else [self.factory]
+
+    @cached_property
+    def _reader(self) -> ShardReader:
+        return ShardReader(self.factory, self.factory.part_filter)
+
+    @cached_property
+    def _joined(self) -> Any:
+        return self.factory.build()
+
+
+class Blend(NamedTuple):
+    datasets: list[Dataset]
+    #: What the weights count, where a recipe says so.
+    weight_unit: str = "samples"
+
+
+def open_blend(source: DataSource, split: str, decoder: Any) -> Blend:
+    if isinstance(source, list | tuple):
+        blend = Blend([dataset for entry in source for dataset in _open_weighted(*entry, split, decoder)])
+        if len({dataset.weight is None for dataset in blend.datasets}) != 1:
+            raise UserError(f"The datasets are {source}. Give at least one, and weights for all or for none.")
+    else:
+        blend = _open(source, split, decoder)
+    for dataset in blend.datasets:
+        if not (dataset.is_joined or isinstance(dataset.factory, BaseWebdatasetFactory)):
+            raise UserError(f"{dataset.path} has no tar shards. Run `energon-chatml convert` on it first.")
+    _name_apart(blend.datasets)
+    return blend
+
+
+def file_stamp(path: storage.AnyPath) -> str:
+    if not isinstance(path, Path):
+        return storage.file_info(path).stamp
+    return _local_stamp(str(path))
+
+
+def _local_stamp(path: str) -> str:
+    """Unlike the time of modification, the time of the last change can't be set back by a copying tool."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return "missing"  # reading it will say so
+    return f"{status.st_size} bytes, {status.st_mtime_ns}, {status.st_ctime_ns}, {path}"
+
+
+def _shard_stamps(factory: Any) -> list[str]:
+    folder = storage.as_path(factory.path)
+    if isinstance(folder, Path):
+        return [_local_stamp(os.path.join(folder, shard.name)) for shard in factory.shards]
+    listed = storage.list_files(folder, recursive=True)
+    return [listed[shard.name].stamp if shard.name in listed else "missing" for shard in factory.shards]
+
+
+def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) -> list[Dataset]:
+    """A metadataset's members share its weight: by their own weights, or else by their sizes."""
+    datasets = _open(path, split, decoder).datasets
+    if weight is not None:
+        sizes = [len(one.factory) * one.repetitions if one.weight is None else one.weight for one in datasets]
+        for dataset, size in zip(datasets, sizes, strict=True):
+            dataset.weight = weight * size / sum(sizes)
+    return datasets
+
+
+def _open(path: Any, split: str, decoder: Any) -> Blend:
+    name, alone = storage.energon_name(path), WorkerConfig(rank=0, world_size=1, num_workers=0)
+    try:
+        loaded = load_dataset(name).get_datasets(
+            training=False, split_part=split, worker_config=alone, decoder=decoder
+        )
+    except UserError:
+        raise
+    except Exception as error:  # Energon asserts, and passes on whatever its YAML parser raises
+        raise _explained(error, str(path), split) from error
+    datasets = [
+        Dataset(entry.dataset, entry.weight, 1 if entry.repetitions is None else entry.repetitions)
+        for entry in loaded.datasets
+    ]
+    return Blend(datasets, getattr(loaded, "blend_weight_unit", "samples"))
+
+
+def _explained(error: Exception, path: str, split: str) -> UserError:
+    is_empty = isinstance(error, EmptyDatasetError)
+    if is_empty and path.endswith((".yaml", ".yml")):
+        # Energon's message doesn't say which dataset it is about, but its last frame knows.
+        member = [frame.f_locals.get("path") for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+        return EmptyMemberError(
+            f"{path} lists {member} under {split!r}, where it has no samples. Take it out of that split."
+        )
+    if is_empty or (isinstance(error, AssertionError | KeyError) and repr(split) in str(error)):
+        return EmptySplitError(
+            f"{path} has no samples in the split {split!r}. Name another, or convert with a larger --val."
+        )
+    return UserError(
+        f"{path} can't be opened as a dataset ({str(error) or type(error).__name__}). Check its YAML, "
+        "make one with `energon-chatml convert`, or index existing tars with `energon-chatml prepare`."
+    )
+
+
+def _name_apart(datasets: list[Dataset]) -> None:
+    folders = {str(dataset.path): str(dataset.path).split("/") for dataset in datasets}
+    for depth in range(1, max(map(len, folders.values()))):
+        uses = Counter("/".join(names[-depth:]) for names in folders.values())
+        for dataset in datasets:
+            if uses[dataset.name] > 1:
+                dataset.name = "/".join(folders[str(dataset.path)][-depth - 1 :])

@@ -1,0 +1,198 @@
+"""Reading any sample of a webdataset by its index, in one read, and much sooner than tarfile does."""
+
+import io
+import os
+import re
+import resource
+import struct
+import tarfile
+import uuid
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from megatron.energon import SourceInfo
+
+from .. import storage
+from ..errors import UserError
+from .names import restore_key, skip_meta_re, split_name_re
+
+_BLOCK = 512
+# An open shard takes two descriptors. All the readers of a process share a quarter of its limit.
+_OPEN_SHARDS = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 512)
+_RENAMING_HEADER = re.compile(rb" (path|size|GNU\.sparse\.\w+)=")
+
+Parts = dict[str, Any]
+
+
+class DamagedShardError(UserError):
+    """A shard can't be read where its index says. This stops a run, as it isn't about one sample."""
+
+
+class ShardReader:
+    """Gives what Energon's own tar reader gives for a factory's shards, and can stand in for it."""
+
+    def __init__(self, factory: Any, part_filter: Callable[[str], bool] | None) -> None:
+        self._base_path, self.shards, self._is_included = factory.path, factory.shards, factory.sample_filter
+        self._is_wanted = part_filter
+        self.folder = storage.as_path(factory.path)
+        #: The index of each shard's first sample, and then the number of samples.
+        self.starts = [0, *accumulate(shard.count for shard in self.shards)]
+        self._name = uuid.uuid4().hex
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Parts | None:
+        return self.parse(index, self.fetch(index))
+
+    def close(self) -> None:
+        close_shards()
+
+    def shard_number(self, index: int) -> int:
+        return bisect_right(self.starts, index) - 1
+
+    def announce(self, index: int) -> None:
+        """Let the disk start on a sample that will be fetched soon."""
+        self._at(index, lambda tar, place: tar.announce(place))
+
+    def fetch(self, index: int) -> bytes:
+        """The sample's stretch of the tar."""
+        return self._at(index, lambda tar, place: tar.read(place))
+
+    def parse(self, index: int, data: bytes) -> Parts | None:
+        """The sample's wanted parts, or None if split.yaml excludes it."""
+        try:
+            members = _plain_members(data)
+            key, parts = self._grouped(data, list(_any_members(data)) if members is None else members)
+        except (tarfile.TarError, ValueError) as error:
+            raise self._damaged(index, error) from None
+        shard = self.shards[self.shard_number(index)].name
+        if not self._is_included(f"{shard}/{key}"):
+            return None
+        names = tuple(f"{key}.{part}" for part in parts)
+        source = SourceInfo(dataset_path=self._base_path, index=index, shard_name=shard, file_names=names)
+        return {
+            "__key__": key,
+            "__shard__": shard,
+            "__restore_key__": restore_key(index),
+            "__sources__": (source,),
+            **parts,
+        }
+
+    def _grouped(self, data: bytes, members: list[tuple[str, int, int]]) -> tuple[str, dict[str, bytes]]:
+        keys, parts = set(), {}
+        for name, start, size in members:
+            if (match := split_name_re.match(name)) and not skip_meta_re.match(name):
+                keys.add(match[1])
+                if start + size > len(data):
+                    raise ValueError(f"{name} goes on past the sample's end")
+                if self._is_wanted is None or self._is_wanted(match[2]):
+                    parts[match[2]] = data[start : start + size]
+        if len(keys) != 1:
+            raise ValueError(f"{len(keys)} keys are where one sample should be")
+        return keys.pop(), parts
+
+    def _at(self, index: int, action: Callable[[Any, int], Any]) -> Any:
+        number = self.shard_number(index)
+        try:
+            tar = _open_shard(self._name, self.folder, self.shards[number].name)
+            return action(tar, index - self.starts[number])
+        except (ValueError, struct.error, FileNotFoundError) as error:
+            raise self._damaged(index, error) from None
+
+    def _damaged(self, index: int, cause: Exception) -> DamagedShardError:
+        number = self.shard_number(index)
+        return DamagedShardError(
+            f"{self.folder / self.shards[number].name}, sample {index - self.starts[number] + 1}: the shard is "
+            f"cut short, or has changed since it was indexed ({cause}). Copy it again, or run "
+            "`energon-chatml prepare` on its folder."
+        )
+
+
+class _LocalTar:
+    def __init__(self, path: Path) -> None:
+        self._tar, self._index = map(self._descriptor, (str(path), f"{path}.idx"))
+        self._size = os.fstat(self._tar).st_size
+
+    def announce(self, place: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._tar, *self._span(place), os.POSIX_FADV_WILLNEED)
+
+    def read(self, place: int) -> bytes:
+        start, size = self._span(place)
+        return _whole(os.pread(self._tar, size, start), size)
+
+    def _span(self, place: int) -> tuple[int, int]:
+        start, end = struct.unpack("<2Q", os.pread(self._index, 16, 8 * place))
+        if not start < end <= self._size:
+            raise ValueError(f"its index points to bytes {start:,} to {end:,} of {self._size:,}")
+        return start, end - start
+
+    def _descriptor(self, path: str) -> int:
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+
+class _RemoteTar:
+    def __init__(self, path: storage.RemotePath) -> None:
+        self._path, self._index = path, path.with_name(f"{path.name}.idx").read_bytes()
+
+    def announce(self, place: int) -> None:
+        pass
+
+    def read(self, place: int) -> bytes:
+        start, end = struct.unpack_from("<2Q", self._index, 8 * place)
+        return _whole(self._path.read_range(start, end - start), end - start)
+
+
+@lru_cache(_OPEN_SHARDS)
+def _open_shard(reader: str, folder: storage.AnyPath, name: str) -> _LocalTar | _RemoteTar:
+    """`reader` is part of the key, so that a new reader never gets a file that was replaced since."""
+    path = folder / name
+    return _LocalTar(path) if isinstance(path, Path) else _RemoteTar(path)
+
+
+close_shards = _open_shard.cache_clear
+
+
+def _whole(data: bytes, size: int) -> bytes:
+    if len(data) != size:
+        raise ValueError(f"{len(data):,} of {size:,} bytes are there")
+    return data
+
+
+def _plain_members(data: bytes) -> list[tuple[str, int, int]] | None:
+    """Each file's name, start and size, or None if a header is anything but the plainest kind."""
+    members, offset = [], 0
+    while offset < len(data):
+        header = data[offset : offset + _BLOCK]
+        # A regular file or a PAX header, with an octal size, and a name that needs no prefix.
+        if (
+            header[257:262] != b"ustar"
+            or header[156] not in b"0x"
+            or header[124] & 0x80
+            or header[345:346] != b"\0"
+        ):
+            return None
+        size, start = int(header[124:136].strip(b"\0 "), 8), offset + _BLOCK
+        offset = start + -(-size // _BLOCK) * _BLOCK
+        if header[156:157] != b"x":
+            members.append((header[:100].partition(b"\0")[0].decode(errors="surrogateescape"), start, size))
+        elif _RENAMING_HEADER.search(data, start, start + size):  # webdataset's hold only a fractional mtime
+            return None
+    return members
+
+
+def _any_members(data: bytes) -> Iterator[tuple[str, int, int]]:
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+        for member in tar:
+            if member.issparse():
+                raise ValueError(f"{member.name} is stored as a sparse file")
+            if member.isfile():
+                yield member.name, member.offset_data, member.size

@@ -1,0 +1,130 @@
+"""Digests of settings, users' functions included, that change whenever their behaviour might."""
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Mapping
+from pathlib import Path
+
+import xxhash
+from megatron.energon import BaseCoreDatasetFactory
+
+_PACKAGE = Path(__file__).parents[1]
+_INSTALLED = (str(_PACKAGE), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+_PLAIN = (type(None), bool, int, float, complex, range, enum.Enum, os.PathLike)
+
+
+def fingerprint(*values: object) -> str:
+    """A function counts with its code, its defaults, its closure and the globals that it names.
+
+    An installed library's function or class counts by its name and its package's version. What a function
+    reads from a file or the network can't be seen.
+    """
+    digest = _Digest()
+    digest.add(values)
+    return digest.hash.hexdigest()
+
+
+@functools.cache
+def own_code() -> str:
+    """A digest of our code that makes tokens, so that no cache outlives a change to it."""
+    folders = ("_energon", "conversation", "encoders", "flavors", "media")
+    files = [
+        _PACKAGE / "tokenization.py",
+        *(path for name in folders for path in (_PACKAGE / name).rglob("*.py")),
+    ]
+    return fingerprint([path.read_bytes() for path in sorted(files) if path.exists()])
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+        # The objects are kept, since the id of one that is freed can be given to another.
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def add(self, value: object) -> None:
+        if isinstance(value, str | bytes):
+            data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+            self._mark(f"{type(value).__name__} {len(data)} ")
+            self.hash.update(data)
+        elif isinstance(value, _PLAIN):
+            self._mark(f"{value!r} ")
+        elif isinstance(value, tuple) or id(value) not in self._seen:
+            self._seen[id(value)] = len(self._seen), value
+            self._mark(f"{type(value).__name__}(")
+            for part in _parts_of(value):
+                self.add(part)
+            self._mark(")")
+        else:
+            self._mark(f"seen {self._seen[id(value)][0]} ")
+
+    def _mark(self, text: str) -> None:
+        self.hash.update(text.encode(errors="backslashreplace"))
+
+
+def _parts_of(value: object) -> list[object]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(map(fingerprint, value))
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, types.FunctionType):
+        return _parts_of_function(value)
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, type):
+        if _is_installed(value.__module__):
+            return _library_name(value.__module__, value.__qualname__)
+        return [
+            value.__bases__,
+            {n: v for n, v in vars(value).items() if callable(v) or not n.startswith("_")},
+        ]
+    if isinstance(value, types.ModuleType):
+        return _library_name(value.__name__, "")
+    if isinstance(value, property):
+        return [value.fget]
+    if hasattr(value, "__wrapped__"):  # static methods, and functools' caches
+        return [value.__wrapped__]
+    if isinstance(value, BaseCoreDatasetFactory):  # its shards count one by one, elsewhere
+        return [type(value)]
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a lock, an open file, or whatever else can't be pickled
+        return [type(value)]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(items and list(items) for items in reduced[3:5])]
+
+
+def _parts_of_function(function: types.FunctionType) -> list[object]:
+    held: list[object] = [function.__defaults__, function.__kwdefaults__]
+    held += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    if function.__code__.co_filename.startswith(_INSTALLED):
+        return [*_library_name(function.__module__ or "", function.__qualname__), *held]
+    names = _names_in(function.__code__)
+    named = [function.__globals__[name] for name in names if name in function.__globals__]
+    own_modules = [
+        one for one in named if isinstance(one, types.ModuleType) and not _is_installed(one.__name__)
+    ]
+    named += [vars(module)[name] for module in own_modules for name in names if name in vars(module)]
+    return [function.__code__, *held, *named]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for constant in inner for name in _names_in(constant))]
+
+
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file.startswith(_INSTALLED) if file else module in sys.builtin_module_names
+
+
+def _library_name(module: str, name: str) -> list[object]:
+    return [module, name, str(getattr(sys.modules.get(module.partition(".")[0]), "__version__", ""))]

@@ -1,0 +1,197 @@
+"""The loader that follows a plan."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from .._energon.format1 import Format1Run
+from .._energon.shard_reader import close_shards
+from ..errors import UserError
+from ..planning.steps import StepShape
+from .assembly import BatchMaker
+from .checkpoints import FORMAT, check_identity, identity_of, require_format
+from .ranks import Ranks
+from .run import RunPlan
+from .workers import Workers
+
+
+class PlannedLoader:
+    """This rank's batches. Its position is the number of rows that the whole job has consumed.
+
+    A new `iter` goes on from there. It starts from the beginning only after the end was reached, or in a
+    one-pass loader that wasn't restored.
+    """
+
+    def __init__(self, plan: RunPlan, ranks: Ranks, num_workers: int, start_row: int) -> None:
+        self.plan, self.num_workers = plan, num_workers
+        self.rank, self.world_size, self._group = ranks.rank, ranks.world_size, ranks.group
+        self._workers: Workers | None = None
+        self._format1: Format1Run | None = None
+        self.seek(start_row)
+
+    @property
+    def steps(self) -> int | None:
+        """The optimizer steps of the whole run, or None if it is endless."""
+        return self.plan.steps
+
+    def __len__(self) -> int:
+        """This rank's batches: those of the whole run, or of an epoch if it is endless."""
+        shape, steps = self._shape, self.steps
+        if steps is None:
+            steps = -(-self.plan.schedule.plan.rows_in(1) // shape.global_batch_size)
+        return steps * shape.micro_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._starts_afresh:
+            self.seek(0)
+        self._starts_afresh = self.plan.blend.settings.one_pass
+        return self._batches()
+
+    def seek(self, row: int, global_batch_size: int | None = None) -> None:
+        """Go on with a step that starts at `row`, and from then on with steps of another size if given."""
+        if not (isinstance(row, int) and row >= 0):
+            raise UserError(f"start_row is {row!r}, but it must be a whole number of rows, 0 or more.")
+        self.close()
+        steps, shape = self.plan.schedule, self._shape
+        if global_batch_size is not None:
+            shape = dataclasses.replace(shape, global_batch_size=global_batch_size)
+        if steps.group_by_cost and (shape != self._shape or row % shape.global_batch_size):
+            raise UserError(
+                "With group_by_cost, the global batch size can't change, and start_row must be a multiple of it."
+            )
+        step, origin = divmod(row, shape.global_batch_size)
+        self.plan.schedule = dataclasses.replace(steps, shape=shape, origin=origin)
+        #: This rank's next batch, counted from step 0.
+        self._batch_number = step * shape.micro_batches
+        self._format1, self._starts_afresh = None, False
+
+    def close(self) -> None:
+        """End the workers now. Iterating again starts new ones."""
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+            close_shards()
+        if self._format1 is not None:
+            self._format1.close()
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Names the data and the settings, for a trainer that stores its own position."""
+        return identity_of(self.plan)
+
+    def check_identity(self, saved: Mapping[str, str]) -> None:
+        check_identity(saved, self.plan)
+
+    def save_state_rank(self) -> dict[str, Any]:
+        """Small plain data, the same on every rank."""
+        if self._format1 is not None:
+            return self._format1.state()
+        steps = self.plan.schedule
+        step, in_step = divmod(self._batch_number, self._shape.micro_batches)
+        state = {"format": FORMAT, "row": steps.first_row(step), "identity": self.identity}
+        state |= {"epochs": steps.plan.epochs, "ended": self.steps is not None and step >= self.steps}
+        return state | ({"batches_in_step": in_step, "shape": self._dealing()} if in_step else {})
+
+    def restore_state_rank(self, state: dict[str, Any]) -> None:
+        require_format(state)
+        if state["format"] == 1:
+            self.seek(0)
+            self._format1 = self._format1_run(state)
+            return
+        self.check_identity(state["identity"])
+        epochs = self.plan.schedule.plan.epochs
+        if state["ended"] and (epochs is None or epochs > state["epochs"]):
+            raise UserError(
+                f"The loader state is from the end of a run of {state['epochs']} epochs. To train further, leave "
+                f"it out, and build the loader with first_epoch={self.plan.blend.settings.first_epoch + state['epochs']}."
+            )
+        if state.get("shape", self._dealing()) != self._dealing():
+            raise UserError(
+                f"The loader state was saved inside a step, with {state['shape']}, but now {self._dealing()}, which "
+                "would repeat or skip data. Resume with the same shape, or from a state saved at the end of a step."
+            )
+        self.seek(state["row"])
+        self._batch_number += state.get("batches_in_step", 0)
+        self.plan.schedule.plan.reach(state["row"])
+
+    state_dict, load_state_dict = save_state_rank, restore_state_rank
+
+    def save_state_global(self, global_dst_rank: int) -> list[dict[str, Any]] | None:
+        """Every rank's state on the rank `global_dst_rank`, and None on the others, as in Energon."""
+        state = self.save_state_rank()
+        if self.world_size == 1 or not dist.is_initialized():
+            return [state] * self.world_size
+        states: Any = [None] * self.world_size if dist.get_rank() == global_dst_rank else None
+        dist.gather_object(state, states, global_dst_rank, self._group)
+        return states
+
+    def restore_state_global(
+        self, state: list[dict[str, Any]] | None, *, src_rank: int | None = None
+    ) -> None:
+        """With `src_rank`, only that data-parallel rank needs to pass the states."""
+        holder: list[Any] = [state]
+        if src_rank is not None and self.world_size > 1:
+            source = src_rank if self._group is None else dist.get_global_rank(self._group, src_rank)
+            dist.broadcast_object_list(holder, source, self._group)
+        self.restore_state_rank(holder[0][self.rank % len(holder[0])])
+
+    @property
+    def _shape(self) -> StepShape:
+        return self.plan.schedule.shape
+
+    def _dealing(self) -> dict[str, Any]:
+        """What decides which rows of a step a batch has."""
+        steps = self.plan.schedule
+        return {
+            **dataclasses.asdict(steps.shape),
+            "cost": steps.cost_name,
+            "pads_to_longest": steps.pads_to_longest,
+        }
+
+    def _batches(self) -> Iterator[Any]:
+        if self._format1 is not None:
+            yield from self._format1.batches()
+            self.seek(0)
+            return
+        while self.steps is None or self._batch_number < len(self):
+            if self._workers is None:
+                maker = BatchMaker(self.plan, self.rank)
+                self._workers = Workers(maker.batches, self._batch_number, self.num_workers)
+            try:
+                batch = next(self._workers)
+            except BaseException:  # the other workers would go on, and leave out the batches of this one
+                self.close()
+                raise
+            self._batch_number += 1
+            yield batch
+        self.close()
+        if self.plan.blend.settings.one_pass:
+            self.seek(0)
+        self._starts_afresh = True
+
+    def _format1_run(self, state: dict[str, Any]) -> Format1Run:
+        blend, encoder = self.plan.blend, self.plan.blend.encoder
+        lengths = encoder.length_settings({})
+        settings = {
+            "world_size": self.world_size,
+            "rank": self.rank,
+            "batch_size": self._shape.batch_size,
+            "one_pass": blend.settings.one_pass,
+            "dataset_sizes": [len(member.dataset.indexes) for member in blend.members],
+            "pack": blend.settings.pack,
+            **{
+                name.replace(" ", "_"): lengths.get(name)
+                for name in ("seq_length", "pad_multiple", "label shift")
+            },
+        }
+        saved = {**state["settings"], "pack": state["settings"]["packing_buffer_size"] is not None}
+        return Format1Run(
+            {**state, "settings": saved},
+            blend.source,
+            blend.settings.split,
+            encoder,
+            blend.settings.seed,
+            settings,
+        )

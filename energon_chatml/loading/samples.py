@@ -1,0 +1,104 @@
+"""From a dataset and an index to an encoder's items."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from .. import storage
+from .._energon.datasets import Dataset
+from ..encoders.base import BaseEncoder
+from ..encoders.items import Item, Origin
+from ..errors import DataError
+from .cache import Cache
+from .fingerprints import fingerprint, own_code
+
+_FETCHED_AHEAD = 32
+#: A sample with more items than this would take too long to encode again for each of them.
+_MAX_ITEMS_NOT_FROZEN = 4
+
+
+class _Frozen(msgspec.Struct):
+    shard: str
+    key: str
+    #: Where each item starts in the file, and where the last ends.
+    bounds: list[int]
+
+
+class SampleEncoder:
+    """Encodes the samples of one dataset, and keeps the items of very long ones in the cache."""
+
+    def __init__(
+        self, dataset: Dataset, encoder: BaseEncoder, cache: Cache | None, settings_key: str
+    ) -> None:
+        self.dataset, self.encoder, self.cache = dataset, encoder, cache
+        #: Names all that decides the items, other than the shards.
+        self.key = fingerprint(
+            own_code(), settings_key, dataset.path.name, dataset.tags, dataset.reading_settings()
+        )
+        self.stamps = dataset.stamps()
+        self.stamped_key = fingerprint(self.key, "\n".join(self.stamps))
+
+    def items(self, index: int, data: bytes | None = None) -> list[Item]:
+        """`data` is what the dataset's `fetch` gave. A sample that split.yaml excludes has no items."""
+        if (parts := self.dataset.parts(index, data)) is None:
+            return []
+        try:
+            sample = self.dataset.load(parts)
+        except DataError as error:
+            raise DataError(error.reason, f"{self.dataset.name}/{error}") from None
+        return self.encoder.items_of(sample, self.dataset.name)
+
+    def freeze(self, index: int, items: list[Item]) -> bool:
+        """Store a sample's items if that is worth it, and say whether it is."""
+        if len(items) <= _MAX_ITEMS_NOT_FROZEN:
+            return False
+        frozen = [data for item in items if (data := self.encoder.freeze(item)) is not None]
+        if len(frozen) < len(items):
+            return False
+        if self.cache:
+            origin, bounds = items[0].origin, [0, *itertools.accumulate(map(len, frozen))]
+            with self.cache.writing("pieces", self._frozen_key(index)) as file:
+                file.writelines(frozen)
+                self.cache.close_with(file, _Frozen(origin.shard, origin.key, bounds))
+        return True
+
+    def thaw(self, index: int, piece: int) -> Item | None:
+        """One item of a sample that `freeze` stored, or None if it isn't in this machine's cache."""
+        key = self._frozen_key(index)
+        if not (self.cache and (frozen := self.cache.read("pieces", key, _Frozen))):
+            return None
+        start, end = frozen.bounds[piece : piece + 2]
+        item = self.encoder.thaw(storage.read_range(self.cache.path("pieces", key), start, end - start))
+        item.__key__, item.origin = (
+            frozen.key,
+            Origin(self.dataset.path.name, frozen.shard, frozen.key, self.dataset.tags, self.dataset.name),
+        )
+        return item
+
+    def _frozen_key(self, index: int) -> str:
+        return fingerprint(self.stamped_key, index)
+
+
+Wanted = tuple[Dataset, int] | None
+
+
+def fetched_ahead(wanted: Iterable[Wanted], datasets: Iterable[Dataset]) -> Iterator[bytes | None]:
+    """The stored bytes of each wanted sample, with the disk or the network already at work on the next."""
+    if not all(isinstance(dataset.path, Path) for dataset in datasets):
+        yield from storage.in_flight(_fetch, wanted, _FETCHED_AHEAD)
+        return
+    announced: deque[Wanted] = deque()
+    for sample in wanted:
+        if sample:
+            Dataset.announce(*sample)
+        announced.append(sample)
+        if len(announced) == _FETCHED_AHEAD:
+            yield _fetch(announced.popleft())
+    yield from map(_fetch, announced)
+
+
+def _fetch(sample: Wanted) -> bytes | None:
+    return Dataset.fetch(*sample) if sample else None
