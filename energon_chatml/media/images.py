@@ -43,6 +43,11 @@ class PixelBudget(NamedTuple):
     min_pixels: int | None = None
     max_pixels: int | None = None
 
+    def within(self, least: int, most: int) -> tuple[int, int]:
+        """Both limits, given the processor's own. One of those gives way where it contradicts the budget."""
+        most = self.max_pixels or max(most, self.min_pixels or 0)
+        return self.min_pixels or (min(least, most) if self.max_pixels else least), most
+
 
 @dataclass(frozen=True, slots=True)
 class Picture:
@@ -85,20 +90,35 @@ class Picture:
             pixels = self._decode_jpeg(self.source, "RGBA" if alpha else "RGB")
         else:
             pixels = _decode_with_pillow(self.source, alpha)
-        if self.transpose is not None:
-            pixels = np.array(Image.fromarray(pixels).transpose(self.transpose))
-        if self.swap_red_blue:
-            pixels[..., 0], pixels[..., 2] = pixels[..., 2].copy(), pixels[..., 0].copy()
+        pixels = self._as_shown(pixels)
         if self.edit:
-            pixels = np.require(self.edit(pixels), requirements="CW")
+            pixels = np.require(self.edit(pixels), requirements=("C", "W"))
         if alpha and pixels.shape[2] == 3:
             pixels = np.array(Image.fromarray(pixels).convert("RGBA"))
         return pixels
 
-    def _decode_jpeg(self, data: bytes, mode: str) -> np.ndarray:
+    def reduced_pixels(self, height: int, width: int) -> np.ndarray:
+        """Like `pixels`, but a JPEG may come at a half, a quarter or an eighth, if that covers the size."""
+        divisor = next((n for n in (8, 4, 2) if self.height >= n * height and self.width >= n * width), 1)
+        if divisor == 1 or self.edit or not self.is_rgb_jpeg or isinstance(self.source, np.ndarray):
+            return self.pixels()
+        return self._as_shown(self._decode_jpeg(self.source, "RGB", divisor))
+
+    def _as_shown(self, pixels: np.ndarray) -> np.ndarray:
+        if self.transpose is not None:
+            pixels = np.array(Image.fromarray(pixels).transpose(self.transpose))
+        if self.swap_red_blue:
+            pixels[..., 0], pixels[..., 2] = pixels[..., 2].copy(), pixels[..., 0].copy()
+        return pixels
+
+    def _decode_jpeg(self, data: bytes, mode: str, divisor: int = 1) -> np.ndarray:
         try:
             buffer = recycled((self.width * self.height * len(mode),), np.uint8)
-            return simplejpeg.decode_jpeg(data, mode, buffer=buffer, strict=True)
+            sides = simplejpeg.decode_jpeg_header(data)[:2] if divisor > 1 else (0, 0)
+            height, width = (-(-side // divisor) for side in sides)
+            return simplejpeg.decode_jpeg(
+                data, mode, min_height=height, min_width=width, buffer=buffer, strict=True
+            )
         except (ValueError, KeyError) as error:
             if _LOST_PIXELS.search(str(error)):
                 raise _damaged(error) from None

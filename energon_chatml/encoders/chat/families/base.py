@@ -69,7 +69,7 @@ class ModelFamily:
 
     def length_settings(self) -> dict[str, Any]:
         """All that decides the media's tokens, by the names that users know."""
-        return {}
+        return {"model family": type(self).__name__}
 
     def patch_counts(self, media: list[MediaItem]) -> list[int]:
         """The patches of each image or group of frames that the vision tower attends over, for its cost."""

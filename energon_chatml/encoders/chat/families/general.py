@@ -4,44 +4,44 @@ The processor sees only the placeholders of a sample, never users' text. To lear
 anything is decoded, it is first called on media of the same shapes that hold no pixels.
 """
 
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from ....conversation import Media, Turn
+from ....conversation import Media
 from ....errors import DataError, UserError
 from ....media.audio import Recording
 from ....media.images import Picture
 from ....media.nested import map_items
-from ...transport import allocate, outbound
+from ...pretrained import model_config
 from ..example import MediaItem, Video
-from ..templates.probing import ASK, REPLY, any_of
+from ..templates.probing import any_of
 from ..templates.template import ChatTemplate
-from .base import Expansion, FamilyOptions, ModelFamily
+from . import processors
+from .base import Expansion, FamilyOptions, ModelFamily, kind_of
+from .tensors import concatenate_padded
 
-_CACHED_EXPANSIONS = 4096
+_CACHED_SHAPES = 4096
+# Some processors work these out from a frame rate of their own, and ignore the frames' times.
+_SECONDS_PER_GRID = ("video_second_per_grid", "second_per_grid_ts")
 
 
 class GeneralFamily(ModelFamily):
     def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
-        self._processor = processor
         self._separator = processor.tokenizer.eos_token
-        audio_processor = getattr(processor, "feature_extractor", None) or getattr(
-            processor, "audio_processor", None
-        )
-        self._sampling_rate = getattr(audio_processor, "sampling_rate", 16000)
         self._expansions: dict[Any, str] = {}
+        self._patch_counts: dict[Any, list[int]] = {}
         self._empty: dict[str, torch.Tensor] = {}
         self._token_types: dict[str, dict[int, int]] = {}
         self._takes_meta_tensors = True
+        tower = (model_config(processor.tokenizer.name_or_path) or {}).get("vision_config") or {}
+        self._patch_area = (tower["patch_size"] if isinstance(tower.get("patch_size"), int) else 14) ** 2
 
-        rendered = {kind: _render_placeholder(template, kind) for kind in Media}
+        rendered = {kind: processors.render_placeholder(template, kind) for kind in Media}
         self.placeholders = {
             kind: token
             for kind in Media
@@ -52,11 +52,21 @@ class GeneralFamily(ModelFamily):
         self._runs = re.compile(
             f"(?:{any_of({*template.media_tokens, *self.placeholders.values()}).pattern})+"
         )
+        self._prompts = {kind: self._prompt(rendered[kind]) for kind in self.placeholders}
         for kind in self.placeholders:
-            self._learn_from_probe(kind, rendered[kind], template)
+            self._learn_from_probe(kind, template)
+        self._settings = processors.describe(
+            processor, processors.configured_parts(processor, self.placeholders)
+        )
 
     def length_settings(self) -> dict[str, Any]:
-        return {"processor": self._processor.to_json_string()}
+        return {**super().length_settings(), **self._settings}
+
+    def patch_counts(self, media: list[MediaItem]) -> list[int]:
+        shapes = tuple(map(_shape, media))
+        if media and shapes not in self._patch_counts:
+            self._expanded("".join(self._prompts[kind_of(item)] for item in media), media)
+        return self._patch_counts.get(shapes, [])
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         prompt = self._prompt(text)
@@ -64,12 +74,16 @@ class GeneralFamily(ModelFamily):
         return Expansion(self._runs.sub(lambda _: next(pieces), text), context=prompt)
 
     def decode(self, media: list[MediaItem], context: str) -> dict[str, torch.Tensor]:
-        output = self._call(context, media, map_items(self._content, media, "media item"))
+        contents = map_items(lambda item: processors.content_of(self.processor, item), media, "media item")
+        output = processors.call_processor(self.processor, context, media, contents)
         if self._text_of(output) != self._expanded(context, media):
             raise UserError(
-                f"{type(self._processor).__name__} gives media of one size a varying number of tokens, so "
-                "lengths can't be known before decoding. Turn off its content-dependent settings."
+                f"{self._name} gives media of one size a varying number of tokens, so lengths can't be "
+                "known before decoding. Turn off its content-dependent settings."
             )
+        for name in output.keys() & _SECONDS_PER_GRID:
+            frames = self.processor.video_processor.temporal_patch_size
+            output[name] = [frames * item.frame_seconds for item in media if isinstance(item, Video)]
         return {name: torch.as_tensor(value) for name, value in output.items() if name in self._empty}
 
     def collate(self, decoded: list[Any]) -> dict[str, torch.Tensor]:
@@ -80,7 +94,7 @@ class GeneralFamily(ModelFamily):
                 "frames. Convert with a --max-frames that every video reaches, or use batch_size=1 unpacked."
             )
         return {
-            name: _concatenate([sample[name] for sample in decoded if name in sample] or [empty])
+            name: concatenate_padded([sample[name] for sample in decoded if name in sample] or [empty])
             for name, empty in self._empty.items()
         }
 
@@ -94,67 +108,48 @@ class GeneralFamily(ModelFamily):
         return "".join(self._separator + run for run in self._runs.findall(text))
 
     def _expanded(self, prompt: str, media: list[MediaItem]) -> str:
-        key = (prompt, *map(_shape, media))
-        if key not in self._expansions:
-            if len(self._expansions) == _CACHED_EXPANSIONS:
+        shapes = tuple(map(_shape, media))
+        if (prompt, shapes) not in self._expansions:
+            if len(self._expansions) == _CACHED_SHAPES:
                 self._expansions.clear()
-            self._expansions[key] = self._text_of(
-                self._call(prompt, media, [self._blank(item) for item in media])
-            )
-        return self._expansions[key]
+                self._patch_counts.clear()
+            blanks = [
+                processors.blank_of(self.processor, item, shape_only=self._takes_meta_tensors)
+                for item in media
+            ]
+            output = processors.call_processor(self.processor, prompt, media, blanks)
+            self._expansions[prompt, shapes] = self._text_of(output)
+            self._patch_counts[shapes] = self._count_patches(output)
+        return self._expansions[prompt, shapes]
+
+    def _count_patches(self, output: Any) -> list[int]:
+        """From the grids where there are any, and otherwise from the shape of the pixels."""
+        counts: list[int] = []
+        for grids, pixels in (("image_grid_thw", "pixel_values"), ("video_grid_thw", "pixel_values_videos")):
+            shape: tuple[int, ...] = getattr(output.get(pixels), "shape", ())
+            if grids in output:
+                counts += [h * w for steps, h, w in output[grids].tolist() for _ in range(steps)]
+            elif len(shape) >= 4:  # [..., channels, height, width]
+                counts += [shape[-2] * shape[-1] // self._patch_area] * math.prod(shape[:-3])
+            elif len(shape) >= 2:  # [..., patches, values]
+                counts += [shape[-2]] * math.prod(shape[:-2])
+        return counts
 
     def _text_of(self, output: Any) -> str:
         ids = output["input_ids"][0].tolist()
-        return self._processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
-    def _call(self, prompt: str, media: list[MediaItem], contents: list[Any]) -> Any:
-        def of_type(item_type: type) -> list[Any]:
-            return [
-                content for item, content in zip(media, contents, strict=True) if isinstance(item, item_type)
-            ]
-
-        inputs: dict[str, Any] = {}
-        if images := of_type(Picture):
-            inputs.update(images=[images])
-        if videos := of_type(Video):
-            metadata = [_metadata(item) for item in media if isinstance(item, Video)]
-            inputs.update(videos=[videos], video_metadata=metadata, do_sample_frames=False)
-        if audios := of_type(Recording):
-            inputs.update(audio=audios, sampling_rate=self._sampling_rate)
-        try:
-            return self._processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **inputs)
-        except Exception as error:  # each processor has its own limits, and its own errors for them
-            raise DataError("processor_refused", f"the processor refuses the media ({error}).") from error
-
-    def _content(self, item: MediaItem) -> Any:
-        if isinstance(item, Picture):
-            return Image.fromarray(item.pixels())
-        if isinstance(item, Video):
-            size = item.frames[0].width, item.frames[0].height
-            return map_items(lambda frame: self._content(frame).resize(size), item.frames, "frame")
-        waveform, blank = item.mono(self._sampling_rate), self._blank(item)
-        blank[: len(waveform)] = waveform[: len(blank)]  # the resampler may round the other way
-        return blank
-
-    def _blank(self, item: MediaItem) -> Any:
-        if isinstance(item, Recording):
-            return np.zeros(round(item.seconds * self._sampling_rate), np.float32)
-        if isinstance(item, Video):
-            return [self._blank(item.frames[0])] * len(item.frames)
-        if self._takes_meta_tensors:
-            return torch.empty(3, item.height, item.width, dtype=torch.uint8, device="meta")
-        return Image.new("RGB", (item.width, item.height))
-
-    def _learn_from_probe(self, kind: Media, text: str, template: ChatTemplate) -> None:
+    def _learn_from_probe(self, kind: Media, template: ChatTemplate) -> None:
         picture = Picture.open(np.zeros((96, 128, 3), np.uint8))
         item: MediaItem = {
             Media.IMAGE: picture,
             Media.VIDEO: Video([picture] * 4, [0, 0.5, 1, 1.5]),
             Media.AUDIO: Recording(np.zeros((16000, 1), np.float32), 16000, 16000),
         }[kind]  # type: ignore[assignment]
-        name, prompt = type(self._processor).__name__, self._prompt(text)
+        name, prompt = self._name, self._prompts[kind]
         try:
-            output = self._call(prompt, [item], [self._content(item)])
+            content = processors.content_of(self.processor, item)
+            output = processors.call_processor(self.processor, prompt, [item], [content])
         except DataError as error:
             raise UserError(f"{name} fails on a plain {kind.value}: {error.__cause__}") from error
         ids = output["input_ids"]
@@ -171,62 +166,20 @@ class GeneralFamily(ModelFamily):
                 raise UserError(f"{name} is for a cross-attention model, whose batches we can't lay out.")
             else:
                 self._empty[key] = value[:0].clone()
+                # Most models with such grids have M-RoPE, and refusing to pack is the safe guess.
                 self.needs_own_positions |= key.endswith("grid_thw")
 
-        with _quiet_transformers():  # it takes a meta tensor for one on a GPU, and warns
+        with processors.quiet_transformers():
             try:
                 agrees = self._expanded(prompt, [item]) == self._text_of(output)
             except DataError:
                 agrees = False
         self._takes_meta_tensors &= agrees
         self._expansions.clear()
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-
-
-def _render_placeholder(template: ChatTemplate, kind: Media) -> str:
-    try:
-        return template.render([Turn("user", [kind, *ASK.parts]), REPLY], [])
-    except DataError:
-        return ""
+        self._patch_counts.clear()
 
 
 def _shape(item: MediaItem) -> tuple[Any, ...]:
     if isinstance(item, Video):
         return *_shape(item.frames[0]), *item.timestamps_seconds
     return (item.height, item.width) if isinstance(item, Picture) else (item.seconds,)
-
-
-def _metadata(video: Video) -> dict[str, Any]:
-    """Processors take times as frame numbers and a rate. At 1,000 frames a second those are exact."""
-    duration = len(video.frames) * video.frame_seconds
-    return {
-        "fps": 1000,
-        "frames_indices": [round(1000 * seconds) for seconds in video.timestamps_seconds],
-        "total_num_frames": max(round(1000 * duration), 1),
-        "duration": duration,
-    }
-
-
-def _concatenate(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Join along the first axis, and pad the others with zeros, as processors do in a batch."""
-    shape = (sum(map(len, tensors)), *np.max([tensor.shape for tensor in tensors], axis=0)[1:].tolist())
-    out = allocate(shape, tensors[0].numpy().dtype.type)
-    start = 0
-    for tensor in tensors:
-        rows = out[start : start + len(tensor)]
-        if rows.shape != tensor.shape:
-            rows[...] = 0
-        rows[tuple(map(slice, tensor.shape))] = tensor.numpy()
-        start += len(tensor)
-    return outbound(out)
