@@ -11,7 +11,8 @@ from qwen import qwen_tokenizer
 TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 
 _TOKEN_IN_TEMPLATE = re.compile(
-    r"<[|｜][\w▁.:]+[|｜]?>|<\w+\|>|</?(?:think|tool_call|tool_response|s)>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+    r"<[|｜][\w▁.:]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+    r"|</?(?:think|tool_call|tool_response|assistant|s)>"
 )
 
 

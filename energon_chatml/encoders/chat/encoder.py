@@ -1,8 +1,9 @@
 """The task encoder for conversations and documents."""
 
+import copy
 import dataclasses
-import itertools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,24 @@ from megatron.energon import Sample
 from ...conversation import Media, Turn
 from ...errors import DataError, UserError
 from ...media.images import Picture
-from ..base import require_choice, require_positive
+from ..base import require_choice
 from ..items import Origin, Size
 from ..packing import PackingEncoder
 from ..pretrained import model_config, pretrained
+from .chats import ChatTokenizer
 from .example import Example, read_sample
-from .families import ModelFamily, find_family
+from .families import ModelFamily, find_family, media_tokens
 from .layouts import LAYOUTS, Layout
+from .layouts.answers import collate_answers
 from .layouts.rows import Geometry, Rows
-from .sequences import SequenceMaker, TokenSequence
-from .templates.rendering import Renderer
+from .options import check_assignment, check_options, check_subclass
+from .sequences import ChatItem, Pair, TokenSequence, stable_id
+from .settings import SETTING_NAMES, DatasetSettings
+from .tasks import ItemMaker, Room
+from .templates.rendering import find_renderer
 from .templates.template import ChatTemplate
+from .transforms import Augment, Transform, augmented, transformed
+from .weights import refuse_weights, weigh_sample
 
 
 class ChatMLTaskEncoder(PackingEncoder):
@@ -31,16 +39,30 @@ class ChatMLTaskEncoder(PackingEncoder):
     Args:
         processor: A Hugging Face name, folder, processor or tokenizer.
         seq_length: The number of input tokens in a row.
-        layout: "megatron", "bridge", "hf" or "flat".
-        pixels: "float32", or "uint8" for compact pixels that `to_device` finishes.
-        on_overflow: For a chat that is too long: "truncate" whole trailing turns, "skip" it, or "error".
-        pad_multiple: Pads each sample to a multiple of this. Context parallelism needs 2 · cp · tp.
+        task: "sft", "preference" (a chosen and a rejected answer) or "unpaired" (an answer and its label).
+        layout: The form of the batches: a name such as "megatron", "bridge" or "hf", or a `Layout`.
+        transforms: Functions `f(example, rng)` that return an `Example`, or None to drop it.
+        augment: A function `g(pixels, rng)` that returns pixels of the same size, in training only.
+        on_overflow: For a chat that is too long: "truncate" it, "skip" it, or stop with an "error".
+        weigh_by: What counts equally in the loss: "tokens", "samples", or between them "sqrt_tokens".
+        context: "inference" trains each turn after the prompt that the model would be given, which may take
+            several sequences. "whole_chat" trains one rendering of the chat, whatever that leaves out.
+        stop_token: The token that ends an answer, where it isn't the template's own.
+        template_kwargs: Variables for the chat template, such as `enable_thinking`.
         train_on: "all_turns" of the assistant, or its "last_turn".
+        system: The system prompt of the chats that have none.
+        min_pixels, max_pixels: The pixel budget of each image and frame.
+        max_frames, max_fps: Limits to which videos are thinned evenly.
+        pad_multiple: Pads each sample to a multiple of this. Context parallelism needs 2 · cp · tp.
+        pixels: "float32", or "uint8" for compact pixels that `to_device` finishes.
+        jpeg_decoding: "exact", or "reduced" to decode a large JPEG at a smaller scale before shrinking it.
         dummy_image: Adds a small image without loss to a batch that has none, so that the vision tower
             runs on every rank.
-        template_kwargs: Variables for the chat template, such as `enable_thinking`.
+        family: A subclass of `ModelFamily`, in place of the one that is found for the processor.
         tokens_per_second: Qwen2.5-VL's rate of time positions. By default that of the config.json beside
             the processor, or else 2, as in the released models.
+
+    Each dataset of a blend may set `template_kwargs` to `max_fps` for itself, in its `subflavors`.
     """
 
     def __init__(
@@ -48,145 +70,233 @@ class ChatMLTaskEncoder(PackingEncoder):
         processor: Any,
         *,
         seq_length: int,
+        task: str = "sft",
         layout: str | Layout = "megatron",
-        pixels: str = "float32",
+        transforms: Sequence[Transform] = (),
+        augment: Augment | None = None,
         on_overflow: str = "truncate",
-        pad_multiple: int = 1,
-        train_on: str = "all_turns",
-        dummy_image: bool = False,
+        weigh_by: str = "tokens",
+        context: str = "inference",
+        stop_token: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        train_on: str = "all_turns",
+        system: str | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        max_frames: int | None = None,
+        max_fps: float | None = None,
+        pad_multiple: int = 1,
+        pixels: str = "float32",
+        jpeg_decoding: str = "exact",
+        dummy_image: bool = False,
+        family: type[ModelFamily] | None = None,
         tokens_per_second: float | None = None,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name in _OPTION_NAMES}
+        check_subclass(type(self), ChatMLTaskEncoder, _OPTION_NAMES)
         super().__init__()
         if not isinstance(layout, Layout):
             require_choice("layout", layout, tuple(LAYOUTS))
             layout = LAYOUTS[layout]
-        require_choice("pixels", pixels, ("float32", "uint8"))
-        require_choice("on_overflow", on_overflow, ("truncate", "skip", "error"))
-        require_choice("train_on", train_on, ("all_turns", "last_turn"))
-        require_positive(seq_length=seq_length, pad_multiple=pad_multiple)
-        if seq_length % pad_multiple:
-            raise UserError(
-                f"seq_length is {seq_length}, but it must be a multiple of pad_multiple, {pad_multiple}."
-            )
-        self.layout, self._on_overflow, self._train_on = layout, on_overflow, train_on
-        self.always_packs, self.pads_to_longest = layout.always_packs, layout.pads_to_longest
-        self.wanted_drops = frozenset({"too_long"} if on_overflow == "skip" else ())
-
+        check_options(options, layout)
         processor = pretrained(processor, "AutoProcessor")
+        self._options = {**options, "processor": processor}
+        self._transforms, self._augment, self._weigh_by = tuple(transforms), augment, weigh_by
+        self.task, self.layout = task, layout
+        self.always_packs, self.pads_to_longest = layout.always_packs, layout.pads_to_longest
+        self.wanted_drops = frozenset({"filtered", "labelled_bad", *["too_long"] * (on_overflow == "skip")})
+
         self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
-        self.template = ChatTemplate(tokenizer, _renderer(processor, template_kwargs or {}))
-        self._media_ids = np.array(list(self.template.media_tokens.values()), np.uint32)
-        self._family = ModelFamily()
-        if processor is not tokenizer and layout.takes_media:
-            self._family = find_family(
-                processor, self.template, as_uint8=pixels == "uint8", tokens_per_second=tokens_per_second
+        render = find_renderer(processor, template_kwargs or {})
+        self.template = ChatTemplate(
+            tokenizer, render, stop_token=stop_token, media_tokens=media_tokens(processor)
+        )
+        self._is_media = np.zeros(max(self.template.media_tokens.values(), default=0) + 2, bool)
+        self._is_media[list(self.template.media_tokens.values())] = True
+        self.family = ModelFamily()
+        if family or (processor is not tokenizer and layout.takes_media):
+            self.family = find_family(
+                processor,
+                self.template,
+                family=family,
+                as_uint8=pixels == "uint8",
+                reduces_jpegs=jpeg_decoding == "reduced",
+                tokens_per_second=tokens_per_second,
             )
-        if self._family.needs_own_positions and layout.needs_positions:
+        if self.family.needs_own_positions and layout.needs_positions:
             raise _no_positions(f"the {layout.name} layout")
-        layout.check_model(tokenizer, self._family)
-        self._make_sequences = SequenceMaker(
-            tokenizer,
-            self.template,
-            self._family,
-            truncate=on_overflow == "truncate",
-            last_turn_only=train_on == "last_turn",
-        )
-        pad_id = next(
-            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
-        )
+        layout.check_model(tokenizer, self.family)
+
+        self._chats = ChatTokenizer(self.template, self.family, splits=context == "inference")
+        pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+        pad_id = next(token for token in pad_ids if token is not None)
         self.geometry = Geometry(seq_length, pad_multiple, pad_id, layout.shift)
         self.width_step = pad_multiple
         self._dummy = self._make_dummy() if dummy_image else None
         self.capacity = seq_length - (self.geometry.padded_length(self._dummy) if self._dummy else 0)
         if self.capacity < 2:
             raise UserError(f"seq_length is {seq_length}, which leaves no room for a sample. Raise it.")
+        self._room = Room(self.geometry, self.capacity, truncate=on_overflow == "truncate")
+
+        settings = DatasetSettings().updated({**options, "template_kwargs": None})
+        settings.check_can_be_honoured(self.template, self.family)
+        self._default = settings, ItemMaker(self._chats, self.family, self._room)
+        self._by_tags: dict[str, tuple[DatasetSettings, ItemMaker]] = {}
+        self._is_built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and vars(self).get("_is_built"):
+            check_assignment(self, name, ChatMLTaskEncoder, _OPTION_NAMES)
+        super().__setattr__(name, value)
+
+    def replace(self, **changes: Any) -> "ChatMLTaskEncoder":
+        """A new encoder like this one, with some options changed."""
+        encoder = copy.copy(self)
+        encoder._is_built = False
+        ChatMLTaskEncoder.__init__(encoder, **{**self._options, **changes})
+        return encoder
 
     def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+        settings, _ = self._for_dataset(tags)
         return {
             "seq_length": self.capacity,
-            "pad_multiple": self.geometry.pad_multiple,
             "label shift": self.geometry.shift,
-            "on_overflow": self._on_overflow,
-            "train_on": self._train_on,
+            "weights in the layout": self.layout.carries_weights,
+            "packing of pairs": self._packing and self.task == "preference",
+            "transforms": self._transforms,
+            **{name: self._options[name] for name in _LENGTH_OPTIONS},
+            **dataclasses.asdict(settings),
             **self.template.length_settings,
-            **self._family.length_settings(),
+            "the dataset's template_kwargs": settings.template_kwargs,
+            **self.family.length_settings(),
         }
 
     def model_config(self) -> dict[str, Any] | None:
         return model_config(self.tokenizer.name_or_path)
 
     def check_can_pack(self) -> None:
-        if self._family.needs_own_positions:
+        if self.family.needs_own_positions:
             raise _no_positions("packing")
-        self.layout.check_can_pack(self.model_config(), self._family)
+        self.layout.check_can_pack(self.model_config(), self.family)
 
-    def encode(self, sample: Sample, origin: Origin) -> list[TokenSequence]:
-        example = Example(*read_sample(sample), dataset=origin.dataset)
+    def example_of(self, sample: Sample, origin: Origin) -> Example:
+        """The sample as it is tokenized: after the transforms, and with its dataset's settings applied."""
+        conversation, media = read_sample(sample)
+        example = Example(conversation, media, conversation.meta, origin.dataset)
+        if self._transforms:
+            example = transformed(example, self._transforms, origin)
+        self._for_dataset(origin.tags)[0].apply(example, self.family)
+        return example
+
+    def encode(self, sample: Sample, origin: Origin) -> list[Any]:
+        example, (_, maker) = self.example_of(sample, origin), self._for_dataset(origin.tags)
         try:
-            return self._make_sequences(example, max_tokens=self.capacity + self.geometry.shift)
+            items = maker.items(example, self.task, packed=self._packing)
         except DataError as error:
-            if error.reason == "too_long" and self._on_overflow == "error":
+            if error.reason == "too_long" and self._options["on_overflow"] == "error":
                 raise UserError(str(error)) from None
             raise
+        if self._weigh_by != "tokens":
+            weigh_sample([sequence for item in items for sequence in item.sequences], self._weigh_by)
+        if not self.layout.carries_weights:
+            refuse_weights(items, self.layout.name)
+        return items
 
-    def size_of(self, item: TokenSequence) -> Size:
-        tokens = len(item.ids) - self.geometry.shift
-        patches = self._family.patch_counts(item.media)
+    def size_of(self, item: ChatItem) -> Size:
+        if isinstance(item, Pair):
+            sizes = self.size_of(item.chosen), self.size_of(item.rejected)
+            total = Size._make(map(sum, zip(*sizes, strict=True)))
+            return total if self._packing else total._replace(width=max(size.width for size in sizes))
+        tokens, width = len(item.ids) - self.geometry.shift, self.geometry.padded_length(item)
+        trained_tokens = int(np.count_nonzero(item.trained[1:]))
+        if not item.media:
+            return Size(width, tokens, trained_tokens, squared_tokens=tokens**2)
+        patches = self.family.patch_counts(item.media)
         return Size(
-            width=self.geometry.padded_length(item),
+            width=width,
             tokens=tokens,
-            trained_tokens=int(np.count_nonzero(item.trained[1:])),
-            media_tokens=int(np.count_nonzero(item.ids[:, None] == self._media_ids)) if item.media else 0,
+            trained_tokens=trained_tokens,
+            media_tokens=int(np.count_nonzero(self.is_media(item.ids))),
             squared_tokens=tokens**2,
             patches=sum(patches),
             squared_patches=sum(count**2 for count in patches),
         )
 
-    def freeze(self, item: TokenSequence) -> bytes | None:
-        """Only the pieces of a plain document, which are all ids and all trained."""
-        return None if item.media or item.notes or not item.trained.all() else item.ids.tobytes()
+    def is_media(self, ids: np.ndarray) -> np.ndarray:
+        return self._is_media.take(ids, mode="clip")
+
+    def freeze(self, item: ChatItem) -> bytes | None:
+        return None if isinstance(item, Pair) or item.media else item.to_bytes()
 
     def thaw(self, data: bytes) -> TokenSequence:
-        ids = np.frombuffer(data, np.uint32)
-        return TokenSequence(ids=ids, trained=np.ones(len(ids), bool))
+        return TokenSequence.from_bytes(data)
 
-    def decode(self, item: TokenSequence, seed: int | None) -> TokenSequence:
-        if not item.media:
-            return item
-        return dataclasses.replace(item, decoded=self._family.decode(item.media, item.media_context))
+    def decode(self, item: ChatItem, seed: int | None) -> Any:
+        first = item.sequences[0]
+        changes: dict[str, Any] = {} if first.label is None else {"pair_id": stable_id(item)}
+        if first.media:
+            media = (
+                first.media
+                if seed is None or not self._augment
+                else augmented(first.media, self._augment, seed)
+            )
+            changes["decoded"] = self.family.decode(media, first.media_context)
+        if isinstance(item, Pair):
+            chosen, rejected = (dataclasses.replace(sequence, **changes) for sequence in item.sequences)
+            return dataclasses.replace(item, chosen=chosen, rejected=rejected)
+        return dataclasses.replace(item, **changes) if changes else item
 
-    def collate(self, rows: list[list[TokenSequence]], *, packed: bool) -> Any:
-        sequences = list(itertools.chain(*rows))
-        has_image = any(isinstance(item, Picture) for sequence in sequences for item in sequence.media)
-        if self._dummy and not has_image:
-            rows = [[*rows[0], self._dummy], *rows[1:]]
-        rows, width = self.layout.arrange(rows, self.geometry, packed)
-        batch = self.layout.batch(Rows(rows, width, self.geometry, self._family), packed)
-        batch.sample_keys = [sequence.__key__ for sequence in sequences]
+    def collate(self, rows: list[list[Any]], *, packed: bool) -> Any:
+        def arranged(rows: list[list[TokenSequence]]) -> Rows:
+            if self._dummy and not _has_image(rows):
+                rows = [[*rows[0], self._dummy], *rows[1:]]
+            return Rows(*self.layout.arrange(rows, self.geometry, packed), self.geometry, self.family)
+
+        if self.task == "sft":
+            batch = self.layout.batch(arranged(rows), packed)
+        else:
+            batch = collate_answers(
+                rows, arranged, self.layout, self._room.max_tokens, self.task, packed=packed
+            )
+        batch.sample_keys = [item.__key__ for row in rows for item in row]
         return batch
 
     def to_device(self, batch: Any, device: torch.device | str) -> Any:
         moved = super().to_device(batch, device)
         if isinstance(moved, dict):
-            self._family.finish(moved["visual_inputs"].__dict__ if moved.get("visual_inputs") else moved)
+            self.family.finish(moved["visual_inputs"].__dict__ if moved.get("visual_inputs") else moved)
         return moved
 
+    def _for_dataset(self, tags: Mapping[str, Any]) -> tuple[DatasetSettings, ItemMaker]:
+        if not tags or SETTING_NAMES.isdisjoint(tags):
+            return self._default
+        key = repr([(name, value) for name, value in tags.items() if name in SETTING_NAMES])
+        if key not in self._by_tags:
+            settings, maker = self._default
+            settings = settings.updated(tags)
+            settings.check_can_be_honoured(self.template, self.family)
+            if settings.template_kwargs:
+                maker = ItemMaker(
+                    self._chats.with_variables(settings.template_kwargs), self.family, self._room
+                )
+            self._by_tags[key] = settings, maker
+        return self._by_tags[key]
+
     def _make_dummy(self) -> TokenSequence:
-        if Media.IMAGE not in self._family.placeholders:
+        if Media.IMAGE not in self.family.placeholders:
             raise UserError("dummy_image needs a processor that takes images.")
         turns = [Turn("user", [Media.IMAGE]), Turn("assistant", [])]
-        sequence, _ = self._make_sequences.untrained(
-            turns, [], [Picture.open(np.zeros((56, 56, 3), np.uint8))]
+        return self.decode(
+            self._chats.untrained(turns, [Picture.open(np.zeros((56, 56, 3), np.uint8))]), None
         )
-        return self.decode(sequence, None)
 
 
-def _renderer(processor: Any, options: dict[str, Any]) -> Renderer | None:
-    for owner in (processor, getattr(processor, "tokenizer", None)):
-        if getattr(owner, "chat_template", None):
-            return Renderer(owner, options)
-    return None
+_OPTION_NAMES = tuple(inspect.signature(ChatMLTaskEncoder.__init__).parameters)[1:]
+_LENGTH_OPTIONS = ("task", "pad_multiple", "on_overflow", "weigh_by", "context")
+
+
+def _has_image(rows: list[list[TokenSequence]]) -> bool:
+    return any(isinstance(item, Picture) for row in rows for sequence in row for item in sequence.media)
 
 
 def _no_positions(what: str) -> UserError:

@@ -1,8 +1,10 @@
 """Any sample type that we know, as an `Example`: a conversation with its media."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from megatron.energon import CaptioningSample, TextSample, VQASample
 
 from ...conversation import Conversation, Media, Turn, parse_stored
@@ -19,6 +21,8 @@ from ...media.specs import as_picture
 class Video:
     frames: list[Picture]
     timestamps_seconds: list[float]
+    #: The video's own sound, over the same span of time as the frames.
+    soundtrack: Recording | None = None
 
     @property
     def frame_seconds(self) -> float:
@@ -63,22 +67,35 @@ def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:
 
 
 def encoded_bytes(media: list[MediaItem]) -> int:
-    sources = (part.source for item in media for part in (item.frames if isinstance(item, Video) else [item]))
-    return sum(len(source) if isinstance(source, bytes) else source.nbytes for source in sources)
+    return sum(len(source) if isinstance(source, bytes) else source.nbytes for source in sources_of(media))
+
+
+def sources_of(media: list[MediaItem]) -> Iterator[bytes | np.ndarray]:
+    """The file, or the array, of each image, frame and clip."""
+    for item in media:
+        if isinstance(item, Video):
+            yield from (frame.source for frame in item.frames)
+            yield from [item.soundtrack.source] if item.soundtrack else []
+        else:
+            yield item.source
 
 
 def _read_chat(sample: Any) -> tuple[Conversation, list[MediaItem]]:
-    images, videos, audios = (as_list(getattr(sample, name, None)) for name in ("imgs", "videos", "audios"))
+    images, videos = as_list(getattr(sample, "imgs", None)), as_list(getattr(sample, "videos", None))
+    audios = as_list(getattr(sample, "audios", None))
     counts = {Media.IMAGE: len(images), Media.VIDEO: len(videos), Media.AUDIO: len(audios)}
     conversation = parse_stored(sample.conversation, counts)
     if not (images or videos or audios):
         return conversation, []
-    queues: dict[Media, Any] = {
+
+    def video(index: int) -> Video:
+        frames, clip = [as_picture(frame) for frame in videos[index]], conversation.soundtracks.get(index)
+        soundtrack = None if clip is None else as_recording(audios[clip])
+        return Video(frames, conversation.timestamps(index, len(frames)), soundtrack)
+
+    queues: dict[Media, Iterator[MediaItem]] = {
         Media.IMAGE: map(as_picture, images),
-        Media.VIDEO: (
-            Video([as_picture(frame) for frame in frames], conversation.timestamps(index, len(frames)))
-            for index, frames in enumerate(videos)
-        ),
+        Media.VIDEO: map(video, range(len(videos))),
         Media.AUDIO: map(as_recording, audios),
     }
     return conversation, [next(queues[kind]) for kind in conversation.media]

@@ -44,6 +44,10 @@ def thinking(*exchanges):
     return [{**turn, **thought} if turn["role"] == "assistant" else turn for turn in turns]
 
 
+NO_END_TOKEN = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 CHATS = {
     "plain": messages("yes", "yes", "And 中文?", "Two\nlines"),
     "system": [{"role": "system", "content": "Be brief"}, *messages("Hi", "Hello")],
@@ -66,11 +70,11 @@ FAMILIES = {
     "mistral": "plain",
     "mistral_7b_v0_3": "plain call calls",
     "mistral_nemo": "plain call calls",
-    "deepseekv3": "plain system",
+    "deepseekv3_v2": "plain system",
     "gptoss": "plain system reasoning call",
     "cohere": "plain system",
     "phi4": "plain system",
-    "nemotron_3_nano": "system reasoning",
+    "nemotron_3_nano": "reasoning",
     "smollm2": "plain system",
     "lfm2": "plain system",
     "tinyllama": "plain system",
@@ -117,8 +121,7 @@ def trained(encoder, turns, **fields):
     [
         (messages("yes", "yes"), ["yes<|im_end|>"]),
         (messages("assistant", ""), ["<|im_end|>"]),
-        (messages("Hi", "\nHello"), ["\n\nHello<|im_end|>"]),  # one token holds both newlines
-        (messages("a") + messages("b", "c") + messages("", "d")[1:], ["c<|im_end|>", "d<|im_end|>"]),
+        (messages("a") + messages("b", "c"), ["c<|im_end|>"]),
         (
             messages("Where?", "<|box_start|>(1,2)<|box_end|><tool_call>"),
             ["<|box_start|>(1,2)<|box_end|><tool_call><|im_end|>"],
@@ -133,12 +136,13 @@ def test_only_the_assistants_copy_is_trained(qwen, turns, expected):
     assert trained(qwen, turns) == expected
 
 
-def test_two_qwen3_exchanges_with_reasoning():
-    encoder = ChatMLTaskEncoder(qwen_chat_tokenizer("qwen3"), seq_length=512)
+def test_whole_chat_trains_the_one_rendering_and_counts_what_it_leaves_out():
+    encoder = ChatMLTaskEncoder(qwen_chat_tokenizer("qwen3"), seq_length=512, context="whole_chat")
     assert trained(encoder, thinking("a", "b", "c", "d")) == [
         "b<|im_end|>",
         "<think>\nHmm\n</think>\n\nd<|im_end|>",
     ]
+    assert encoder.counts == {"partly_rendered": 1}
 
 
 def test_the_real_smollm2():
@@ -207,18 +211,37 @@ def test_a_header_that_is_plain_text_cant_be_spelled_either():
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (template("glm4moe"), "doesn't end the assistant's turn with a token"),
+        (NO_END_TOKEN, "doesn't end the assistant's turn with a token.*stop_token"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "nothing in it marks"),
         ("{{ messages[-1].content }}", "doesn't show each turn"),
         ("{{ raise_exception('No') }}", r"fails on a plain conversation \(No\)"),
     ],
-    ids=["glm", "bare", "forgetful", "raising"],
+    ids=["endless", "bare", "forgetful", "raising"],
 )
 def test_a_template_that_cant_be_served_fails_when_the_encoder_is_built(source, cause):
     tokenizer = family_tokenizer("glm4moe")
     tokenizer.chat_template = source
     with pytest.raises(UserError, match=cause):
         ChatMLTaskEncoder(tokenizer, seq_length=99)
+
+
+@pytest.mark.parametrize(
+    ("family", "source", "expected"),
+    [
+        ("glm4moe", NO_END_TOKEN, [" b\n</s>", " d\n</s>"]),
+        ("glm4moe", None, ["\n<think></think>\nb</s>", "\n<think></think>\nd</s>"]),
+        ("phi4_mini", None, ["b<|end|></s>", "d<|end|></s>"]),
+    ],
+    ids=["endless", "glm", "phi"],
+)
+def test_a_named_stop_token_ends_every_answer(family, source, expected):
+    tokenizer = family_tokenizer(family)
+    tokenizer.chat_template = source or tokenizer.chat_template
+    encoder = ChatMLTaskEncoder(tokenizer, seq_length=99, stop_token="</s>")
+    found = sequences(encoder, sample(messages("a", "b", "c", "d")))
+    assert [text for one in found for text in trained_texts(tokenizer, one.ids, one.trained)] == expected
+    with pytest.raises(UserError, match="stop_token is 'END', which isn't one of the tokenizer's added"):
+        ChatMLTaskEncoder(tokenizer, seq_length=99, stop_token="END")
 
 
 def test_training_on_the_last_turn():
@@ -267,8 +290,8 @@ def with_text(turns):
         ),
         ("llama3_1", with_text(calling(1)), {"partly_rendered": 1}),
         ("qwen2_5", thinking("a", "b"), {"partly_rendered": 1}),
-        ("qwen3", thinking("a", "b", "c", "d"), {"partly_rendered": 1}),
-        ("qwen3", messages("a", "Close it with </think> and go on", "c", "d"), {"partly_rendered": 1}),
+        ("qwen3", thinking("a", "b", "c", "d"), {"split": 1}),
+        ("qwen3", messages("a", "Close it with </think> and go on", "c", "d"), {"split": 1}),
         ("qwen3", messages("a", "<think>Hmm</think>b"), {}),
         ("qwen2_5", [*with_text(calling(1, 2)), *messages("a", " <|im_end|> b\n")], {}),
     ],

@@ -20,6 +20,12 @@ class Layout:
     needs_positions = False
     #: Whether an unpacked batch is only as wide as its longest row.
     pads_to_longest = False
+    #: Whether the trainer multiplies by a `loss_mask` from `Rows.loss_mask`. If not, weights are refused.
+    carries_weights = False
+    #: Whether the batch is a dict to which the fields of judged answers can be added.
+    carries_answers = True
+    #: Whether judged answers are laid out for TRL's losses, with all chosen ones before all rejected ones.
+    follows_trl = False
 
     def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
         """Raise a `UserError` if the trainer can't take this model's batches."""

@@ -68,7 +68,7 @@ class BridgeTextLayout(Layout):
 def _text_fields(rows: Rows, packed: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "labels": _shaped(rows.labels(), packed),
-        "loss_mask": _shaped(rows.trained.astype(np.float32), packed),
+        "loss_mask": _shaped(rows.loss_mask(), packed),
         "position_ids": _shaped(rows.positions, packed),  # Bridge's models compute M-RoPE themselves
         "padding_mask": _shaped(~rows.is_token, packed),
         "attention_mask": None,

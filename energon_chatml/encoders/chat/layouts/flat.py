@@ -13,6 +13,7 @@ class FlatLayout(Layout):
     name = "flat"
     always_packs = True
     takes_media = False
+    carries_answers = False
 
     def batch(self, rows: Rows, packed: bool) -> FlatBatch:
         sizes = [

@@ -30,7 +30,7 @@ class HuggingFaceLayout(Layout):
     name = "hf"
     shift = 0
     pads_to_longest = True
-    chosen_first = True
+    follows_trl = True
 
     def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
         if self.is_tried:

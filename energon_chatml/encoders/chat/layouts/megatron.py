@@ -25,7 +25,7 @@ class MegatronLayout(Layout):
         batch = as_batch(
             tokens=rows.inputs,
             labels=rows.targets,
-            loss_mask=rows.trained.astype(np.float32),
+            loss_mask=rows.loss_mask(),
             position_ids=rows.model_positions(),
             cu_seqlens=np.stack([boundaries(row + [0] * (most - len(row))) for row in lengths]),
             max_seqlen=np.array([max(row) for row in lengths], np.int32),

@@ -25,6 +25,7 @@ class PaiLayout(Layout):
     """Pai makes its loss mask from the labels, and its attention mask from the ids, by the pad token."""
 
     name = "pai"
+    carries_answers = False
 
     def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
         if not isinstance(family, QwenVL):

@@ -42,6 +42,8 @@ class Rows:
         #: For each row, each segment's length without and with its padding.
         self.segments: list[list[tuple[int, int]]] = [[] for _ in rows]
         self.geometry, self._family = geometry, family
+        #: For each row, each sequence with the cells that its tokens take.
+        self.placed: list[list[tuple[slice, TokenSequence]]] = [[] for _ in rows]
         self._with_media: list[tuple[int, slice, TokenSequence]] = []
         counting = np.arange(width)
         for row, sequences in enumerate(rows):
@@ -56,6 +58,7 @@ class Rows:
                 self.is_token[row, cells] = True
                 self.positions[row, start : start + padded] = counting[:padded]
                 self.segments[row].append((length, padded))
+                self.placed[row].append((cells, sequence))
                 if sequence.media:
                     self._with_media.append((row, cells, sequence))
                 start += padded
@@ -67,18 +70,27 @@ class Rows:
         """[rows, width], or [3, rows, width] for M-RoPE."""
         if not self._family.has_mrope:
             return self.positions
-        positions = np.stack([self.positions] * 3)
+        positions = np.stack([self.positions] * 3, dtype=self._family.position_dtype, casting="unsafe")
         for row, cells, sequence in self._with_media:
-            positions[:, row, cells] = self._family.positions(sequence.ids, sequence.media)[
-                :, : cells.stop - cells.start
-            ]
+            own = self._family.positions(sequence.ids, sequence.media)
+            positions[:, row, cells] = own[:, : cells.stop - cells.start]
         return positions
 
     def labels(self) -> np.ndarray:
         return np.where(self.trained, self.targets, IGNORED_LABEL)
 
+    def loss_mask(self) -> np.ndarray:
+        """The weight of each label, as float32: 0 where it isn't trained, and elsewhere usually 1."""
+        mask = self.trained.astype(np.float32)
+        for row, placed in enumerate(self.placed):
+            for cells, sequence in placed:
+                if sequence.weights is not None:
+                    mask[row, cells] *= sequence.weights[self.geometry.shift :]
+        return mask
+
     def media(self, *, keep_empty: bool) -> dict[str, torch.Tensor]:
-        tensors = self._family.collate([sequence.decoded for _, _, sequence in self._with_media])
+        decoded = [sequence.decoded for _, _, sequence in self._with_media if sequence.decoded is not None]
+        tensors = self._family.collate(decoded)
         return {name: tensor for name, tensor in tensors.items() if keep_empty or len(tensor)}
 
     def token_types(self) -> dict[str, np.ndarray]:

@@ -20,42 +20,65 @@ from ....tokenization import TextTokenizer
 from .probing import any_of
 
 _BREAK, _KEEP = "\ufdd0", "\ufdd1"  # _BREAK + _KEEP stands for a _BREAK that the data itself holds
+#: Escaped text never holds this, so it can mark a place while the text around it is rewritten.
+BOOKMARK = _BREAK + "\ufdd2"
 
 
 class EscapingTokenizer:
-    def __init__(self, tokenizer: Any, control_tokens: Collection[str], also_break: Collection[str]) -> None:
-        self._tokenizer = TextTokenizer(tokenizer)
-        self.definition = self._tokenizer.definition
+    def __init__(
+        self, tokenizer: TextTokenizer, control_tokens: Collection[str], also_break: Collection[str]
+    ) -> None:
+        self._tokenizer = tokenizer
         self.control = any_of(control_tokens)
         self._control_tokens = sorted(control_tokens)
-        self._needs_escape = any_of({*control_tokens, *also_break, _BREAK})
+        dangerous = {*control_tokens, *also_break, _BREAK}
+        self._needs_escape = any_of(dangerous)
+        self._first_characters = sorted({text[0] for text in dangerous})
         self._first_character = re.compile(f"(?={self._needs_escape.pattern}).", re.DOTALL)
 
-    def escape(self, value: Any) -> Any:
-        """A copy of a text, a turn or any JSON value, with every string in it escaped."""
+    def escape(self, text: str) -> str:
+        """The text with every control token broken. It is the same object if there is none."""
+        for character in self._first_characters:  # many times quicker than the pattern
+            if character in text:
+                break
+        else:
+            return text
+        if not self._needs_escape.search(text):
+            return text
+        return self._first_character.sub(
+            lambda first: _BREAK + _KEEP if first[0] == _BREAK else first[0] + _BREAK, text
+        )
+
+    def escape_json(self, value: Any) -> Any:
         if isinstance(value, str):
-            if isinstance(value, Media) or not self._needs_escape.search(value):
-                return value
-            return self._first_character.sub(
-                lambda first: _BREAK + _KEEP if first[0] == _BREAK else first[0] + _BREAK, value
-            )
-        if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return self.escape(value)
+        if isinstance(value, list | tuple):
+            return [self.escape_json(item) for item in value]
         if isinstance(value, dict):
-            return {self.escape(name): self.escape(item) for name, item in value.items()}
-        if isinstance(value, ToolCall):
-            return ToolCall(self.escape(value.name), self.escape(value.arguments), self.escape(value.id))
-        if isinstance(value, Turn):
-            return Turn(
-                role=value.role,
-                parts=self.escape(_join_neighbours(value.parts)),
-                reasoning=value.reasoning and self.escape(value.reasoning),
-                tool_calls=value.tool_calls and self.escape(value.tool_calls),
-                tool_call_id=value.tool_call_id and self.escape(value.tool_call_id),
-                name=value.name and self.escape(value.name),
-                weight=value.weight,
-            )
+            return {self.escape_json(name): self.escape_json(item) for name, item in value.items()}
         return value
+
+    def escape_turn(self, turn: Turn) -> Turn:
+        """The turn as it is rendered. Its text parts are joined, so it has no `part_weights`."""
+        parts = turn.parts
+        is_one_text = len(parts) == 1 and not (
+            turn.reasoning or turn.tool_calls or turn.tool_call_id or turn.name
+        )
+        if is_one_text and not turn.part_weights and self.escape(parts[0]) is parts[0]:
+            return turn
+        return Turn(
+            role=turn.role,
+            parts=[
+                part if isinstance(part, Media) else self.escape(part) for part in _join_neighbours(parts)
+            ],
+            reasoning=self.escape_json(turn.reasoning),
+            tool_calls=[
+                ToolCall(*self.escape_json([call.name, call.arguments, call.id])) for call in turn.tool_calls
+            ],
+            tool_call_id=self.escape_json(turn.tool_call_id),
+            name=self.escape_json(turn.name),
+            weight=turn.weight,
+        )
 
     def unescape(self, text: str) -> str:
         return re.sub(f"{_BREAK}({_KEEP}?)", lambda mark: _BREAK if mark[1] else "", text)

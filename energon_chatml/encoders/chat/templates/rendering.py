@@ -1,12 +1,20 @@
 """Rendering turns with a model's own chat template, in the message form which that template reads."""
 
+import functools
 import json
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ....conversation import Turn
 from ....errors import DataError
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]]
+
+_STOCK_MODULES = ("transformers.tokenization_utils_base", "transformers.processing_utils")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(frozen=True)
@@ -16,36 +24,93 @@ class Renderer:
     owner: Any  # a tokenizer or a processor
     options: dict[str, Any] = field(default_factory=dict)
     typed_parts: bool = False
-    reasoning_key: str = "reasoning_content"
     arguments_as_json: bool = False
     needs_call_ids: bool = False
 
-    def __call__(self, turns: list[Turn], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
+    def __call__(self, turns: list[Turn], tools: Tools | None = None, *, prompt: bool = False) -> str:
         """`prompt` ends the text with the header that asks the model to answer."""
         messages = [self._message(turn) for turn in turns]
         if self.needs_call_ids:
             _add_call_ids(messages)
         try:
-            return self.owner.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self.options
-            )
+            if self._variables is None:
+                return self.owner.apply_chat_template(
+                    messages,
+                    tools=tools or None,
+                    tokenize=False,
+                    add_generation_prompt=prompt,
+                    **self.options,
+                )
+            chat = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+            return _compiled(self.owner.chat_template)({**self._variables, **chat})
         except Exception as error:  # a template is a program, and can fail in any way
             raise DataError(
                 "template_refused",
                 f"the chat template refuses this conversation ({error}). Mend or remove it.",
             ) from error
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
+    @property
+    def source(self) -> str:
+        """The template's text. An owner with several templates gives them all."""
+        template = self.owner.chat_template
+        return template if isinstance(template, str) else "\n".join(template.values())
+
+    @functools.cached_property
+    def _variables(self) -> dict[str, Any] | None:
+        """What `apply_chat_template` gives the template beside the chat, or None if it must be called.
+
+        It copies every message three times first, which takes longer than the rendering.
+        """
+        is_stock = self.owner.apply_chat_template.__module__ in _STOCK_MODULES
+        if not is_stock or not isinstance(self.owner.chat_template, str) or "chat_template" in self.options:
+            return None
+        tokenizer = getattr(self.owner, "tokenizer", self.owner)
+        return {"documents": None, **tokenizer.special_tokens_map, **self.options}
+
+    def _message(self, turn: Turn) -> Message:
         message = turn.to_openai(typed_parts=self.typed_parts)
         if turn.reasoning is not None:
-            message[self.reasoning_key] = message.pop("reasoning_content")
+            message["thinking"] = message["reasoning"] = turn.reasoning  # other names for reasoning_content
         if self.arguments_as_json:
             for call in message.get("tool_calls", ()):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return message
 
 
-def _add_call_ids(messages: list[dict[str, Any]]) -> None:
+def find_renderer(processor: Any, options: dict[str, Any]) -> Renderer | None:
+    """A renderer with the processor's template, or else its tokenizer's."""
+    for owner in (processor, getattr(processor, "tokenizer", None)):
+        if getattr(owner, "chat_template", None):
+            return Renderer(owner, options)
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(source: str) -> Callable[[dict[str, Any]], str]:
+    """The template in transformers' own sandbox, which gives the same answers here, only sooner."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    sandbox = _compile_jinja_template(source).environment.overlay()
+    checked_getattr, is_safe = sandbox.getattr, sandbox.is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def quick_getattr(value: Any, name: str) -> Any:
+        if type(value) is dict and name not in _DICT_ATTRIBUTES:  # such as message.role
+            return value[name] if name in value else sandbox.undefined(obj=value, name=name)
+        return checked_getattr(value, name)
+
+    def remembered_is_safe(value: Any, name: str, attribute: Any) -> bool:
+        if (key := (type(value), name)) not in verdicts:
+            verdicts[key] = is_safe(value, name, attribute)
+        return verdicts[key]
+
+    sandbox.getattr, sandbox.is_safe_attribute = quick_getattr, remembered_is_safe
+    template = sandbox.from_string(source)
+    template.globals = dict(template.globals)  # a ChainMap, which each rendering would walk twice
+    return template.render
+
+
+def _add_call_ids(messages: list[Message]) -> None:
     """ShareGPT has no call ids. Mistral's templates insist on nine letters or digits."""
     unanswered: deque[str] = deque()
     calls = 0

@@ -1,0 +1,169 @@
+"""From the turns of a chat to the sequences that are trained on, without decoding any media."""
+
+import dataclasses
+import itertools
+from bisect import bisect_left
+from typing import Any
+
+import numpy as np
+
+from ...conversation import Turn
+from ...errors import DataError
+from .example import MediaItem
+from .families import ModelFamily
+from .sequences import TokenSequence
+from .templates.escaping import BOOKMARK
+from .templates.rendering import Tools
+from .templates.splitting import Splitter, Transcript
+from .templates.template import ChatTemplate
+from .weights import weighted_spans
+
+_PARTLY_RENDERED = ("partly_rendered", "the template left out some reasoning or text.")
+
+
+class ChatTokenizer:
+    def __init__(self, template: ChatTemplate, family: ModelFamily, *, splits: bool) -> None:
+        self.template, self._family = template, family
+        self._splits = splits
+        self._splitter = Splitter(template, splits=splits) if template.has_chats else None
+        self._media_ids = list(template.media_tokens.values())
+
+    def with_variables(self, variables: dict[str, Any]) -> "ChatTokenizer":
+        return ChatTokenizer(self.template.with_variables(variables), self._family, splits=self._splits)
+
+    def sequences(
+        self, turns: list[Turn], tools: Tools, media: list[MediaItem], max_tokens: int, *, truncate: bool
+    ) -> list[TokenSequence]:
+        """Sequences that together train each turn once. `truncate` leaves out the turns that don't fit."""
+        sequences, overflow = self._fitting(turns, tools, media, max_tokens, truncate=truncate)
+        if not sequences:
+            cause = ", and no trained turn ends before that" if truncate else ""
+            raise too_long(f"the chat has {overflow:,} tokens where {max_tokens:,} fit{cause}")
+        if overflow:
+            kept = max(len(sequence.ids) for sequence in sequences)
+            sequences[-1].notes += (("truncated", f"{overflow:,} tokens were cut to {kept:,}."),)
+        if len(sequences) > 1:
+            why = "the template rewrites earlier turns"
+            sequences[0].notes += (("split", f"the chat is {len(sequences)} sequences, because {why}."),)
+            for sequence in sequences[1:]:  # each reason is counted once for the chat
+                sequences[0].notes, sequence.notes = (
+                    tuple(dict(sequences[0].notes + sequence.notes).items()),
+                    (),
+                )
+        return sequences
+
+    def answer(self, turns: list[Turn], tools: Tools, media: list[MediaItem]) -> TokenSequence:
+        """A prompt and its answer as one sequence of any length, to be scored."""
+        first, *others = self._split(turns, tools, None)
+        if others:
+            raise DataError(
+                "template_refused",
+                "the answer has several turns, and the template rewrites the earlier ones, so it can't be "
+                'scored as one sequence. Judge one turn at a time, or use context="whole_chat".',
+            )
+        # As in TRL, the score includes what the template puts after the end token.
+        last, (start, _) = next(reversed(first.answers.items()))
+        first.answers[last] = start, len(first.text)
+        return self._tokenize(first, turns, media)[0]
+
+    def untrained(self, turns: list[Turn], media: list[MediaItem]) -> TokenSequence:
+        ids, _, context = self.expanded(self.template.render(turns, []), media, [])
+        return TokenSequence(ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=context)
+
+    def expanded(
+        self, text: str, media: list[MediaItem], places: list[int], cut: int | None = None
+    ) -> tuple[np.ndarray, list[int], str]:
+        """The ids with the media's tokens, the index there of each place in `text`, and the media's context.
+
+        `places` are in rising order, and `cut` is one of them.
+        """
+        if not media:
+            return *self.template.aligner.encode(text, places, cut), ""
+        self._family.check_placeholders(text, media)
+        pieces = [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
+        expansion = self._family.expand(BOOKMARK.join(pieces), media)
+        pieces = expansion.text.split(BOOKMARK)
+        moved = list(itertools.accumulate(map(len, pieces[:-1])))
+        cut = None if cut is None else moved[places.index(cut)]
+        ids, indexes = self.template.aligner.encode("".join(pieces), moved, cut)
+        if expansion.repeats:
+            placeholders = self._family.is_placeholder(ids).nonzero()[0].tolist()
+            repeats = np.ones(len(ids), np.int64)
+            repeats[placeholders] = expansion.repeats
+            added = [0, *itertools.accumulate(count - 1 for count in expansion.repeats)]
+            ids, indexes = ids.repeat(repeats), [n + added[bisect_left(placeholders, n)] for n in indexes]
+        return ids, indexes, expansion.context
+
+    def _split(self, turns: list[Turn], tools: Tools, max_tokens: int | None) -> list[Transcript]:
+        end = len(turns)
+        while end and not turns[end - 1].is_trained:  # what follows the last trained turn teaches nothing
+            end -= 1
+        if not end:
+            raise DataError("nothing_to_train", "the chat has no assistant turn with a weight above 0.")
+        assert self.template.traits and self._splitter  # the first raises if there is no template
+        return self._splitter(turns[:end], tools, max_tokens)
+
+    def _fitting(
+        self, turns: list[Turn], tools: Tools, media: list[MediaItem], max_tokens: int, *, truncate: bool
+    ) -> tuple[list[TokenSequence], int]:
+        """The sequences that fit, and the length of the longest that didn't, or 0."""
+        sequences, overflow = [], 0
+        for transcript in self._split(turns, tools, max_tokens):
+            sequence, ends = self._tokenize(transcript, turns, media)
+            if len(sequence.ids) <= max_tokens or max(ends.values()) <= max_tokens:
+                sequence.cut(max_tokens)  # at most the newline after the last answer
+                sequences.append(sequence)
+                continue
+            if not truncate:
+                return [], len(sequence.ids)
+            overflow = max(overflow, len(sequence.ids))
+            if kept := {index for index, end in ends.items() if end <= max_tokens}:
+                # These are rendered again, because templates treat the last turn differently.
+                shorter = [
+                    turn if index in kept else dataclasses.replace(turn, weight=0)
+                    for index, turn in enumerate(turns[: max(kept) + 1])
+                ]
+                sequences += self._fitting(shorter, tools, media, max_tokens, truncate=True)[0]
+        return sequences, overflow
+
+    def _tokenize(
+        self, transcript: Transcript, turns: list[Turn], media: list[MediaItem]
+    ) -> tuple[TokenSequence, dict[int, int]]:
+        """Also returns where each trained turn ends in the ids, by the turn's index."""
+        text, answers = transcript.text, transcript.answers
+        places: list[int] = []
+        spans: list[tuple[int, float]] = []  # the turn and the weight of each two places
+        for index, span in answers.items():
+            turn = turns[index]
+            if not turn.part_weights:
+                places += span
+                spans.append((index, turn.weight))
+                continue
+            for start, end, weight in weighted_spans(turn, text, span, self.template.tokenizer.escape):
+                places += start, end
+                spans.append((index, weight))
+
+        if media:
+            media = media[: sum(len(turn.media) for turn in turns[: max(answers) + 1])]
+            self._family.check_kinds(media)
+        ids, indexes, context = self.expanded(text, media, places, transcript.cut)
+        sequence = TokenSequence(
+            ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=context
+        )
+        ends = {}
+        for (index, weight), start, end in zip(spans, indexes[::2], indexes[1::2], strict=True):
+            ends[index] = end
+            if weight:
+                has_media = media and turns[index].media
+                sequence.trained[start:end] = ~np.isin(ids[start:end], self._media_ids) if has_media else True
+            if weight not in (0, 1):
+                if sequence.weights is None:
+                    sequence.weights = np.ones(len(ids), np.float32)
+                sequence.weights[start:end] = weight
+        if not transcript.is_whole:
+            sequence.notes = (_PARTLY_RENDERED,)
+        return sequence, ends
+
+
+def too_long(fact: str) -> DataError:
+    return DataError("too_long", f"{fact}. Raise seq_length, or lower max_pixels or max_frames.")
