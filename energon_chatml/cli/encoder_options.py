@@ -6,9 +6,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
 if TYPE_CHECKING:
     from ..encoders.chat.encoder import ChatMLTaskEncoder
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise ValueError(f"""{text} isn't a JSON object such as '{{"enable_thinking": false}}'.""") from None
+
 
 _OPTIONS = [
     click.option(
@@ -17,10 +26,17 @@ _OPTIONS = [
         help="The model's processor or tokenizer: a Hugging Face name or folder.",
     ),
     click.option("--seq-length", type=click.IntRange(min=2), metavar="N", help="The tokens in a row."),
-    click.option("--pad-multiple", type=click.IntRange(min=1), metavar="N", help="As in the encoder."),
-    click.option("--layout", metavar="NAME", help="As in the encoder."),
-    click.option("--on-overflow", metavar="NAME", help="As in the encoder."),
-    click.option("--train-on", metavar="NAME", help="As in the encoder."),
+    *(
+        click.option(f"--{name}", metavar="NAME", help="As in the encoder.")
+        for name in ("task", "layout", "on-overflow", "train-on", "weigh-by", "context", "stop-token")
+    ),
+    *(
+        click.option(f"--{name}", type=click.IntRange(min=1), metavar="N", help="As in the encoder.")
+        for name in ("pad-multiple", "min-pixels", "max-pixels", "max-frames")
+    ),
+    click.option("--max-fps", type=float, metavar="N", help="As in the encoder."),
+    click.option("--system", metavar="TEXT", help="As in the encoder."),
+    click.option("--template-kwargs", type=_json_object, metavar="JSON", help="As in the encoder."),
     click.option("--dummy-image", is_flag=True, default=None, help="As in the encoder."),
     click.option(
         "--encoder",

@@ -36,7 +36,8 @@ def embed(item: MediaItem) -> dict[str, Any]:
         frames = [
             (_thumbnail(item.frames[index], _FRAME_SIDE), item.timestamps_seconds[index]) for index in indexes
         ]
-        return {"frames": frames, "label": f"{len(frames)} of {count} frames, {first.width} × {first.height}"}
+        label = f"{len(frames)} of {count} frames, {first.width} × {first.height}"
+        return {"frames": frames, "label": label + ", with a soundtrack" * bool(item.soundtrack)}
     return {"image": _thumbnail(item, _IMAGE_SIDE), "label": f"{item.width} × {item.height}"}
 
 

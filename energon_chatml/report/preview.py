@@ -4,23 +4,19 @@ import functools
 import json
 import random
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from .. import storage
 from .._energon.datasets import Dataset
-from ..conversation import Media
 from ..encoders.chat.encoder import ChatMLTaskEncoder
-from ..encoders.chat.example import read_sample
-from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError
+from ..errors import EmptyMemberError, EmptySplitError, UserError
 from ..loading.run import RunPlan
+from .cards import card_of
 from .check import SPLITS
 from .datasets import find_key, open_split
 from .dry_run import dry_run, segments_of
-from .embedding import embed
 
 #: The histogram and the packs are made from this many samples.
 MEASURED_SAMPLES = 2000
@@ -33,7 +29,7 @@ def preview(
     datasets = open_split(path, split)
     total = sum(len(dataset.indexes) for dataset in datasets)
     chosen = [found for key in keys for found in _find(path, split, key)] or _draw(datasets, count, seed)
-    cards = [card for dataset, index in chosen if (card := _card(dataset, index, encoder))]
+    cards = [card for dataset, index in chosen if (card := card_of(dataset, index, encoder))]
     run = encoder and dry_run(path, encoder, split=split, workers=0, limit=MEASURED_SAMPLES)
     return _page(path, split=split, total=total, measured=min(total, MEASURED_SAMPLES), cards=cards, run=run)
 
@@ -47,7 +43,7 @@ def preview_step(path: str, run: RunPlan, number: int) -> str:
     for row, items in enumerate(rows.row_ranges()):
         for item in items:
             dataset, size = blend.members[rows.members[item]].dataset, rows.sizes[item]
-            if card := _card(dataset, int(size["sample"]), encoder, piece=int(size["piece"])):
+            if card := card_of(dataset, int(size["sample"]), encoder, piece=int(size["piece"])):
                 cards.append(card | {"row": row})
     step = {"number": number, "rows": segments_of(blend, rows), "seq_length": encoder.geometry.seq_length}
     total = sum(len(member.dataset.indexes) for member in blend.members)
@@ -86,49 +82,3 @@ def _find(path: str, first_split: str, key: str) -> list[tuple[Dataset, int]]:
     raise UserError(
         f"{path} has no sample with the key {key!r}. Keys are the names in the tars, up to the dot."
     )
-
-
-def _card(
-    dataset: Dataset, index: int, encoder: ChatMLTaskEncoder | None, piece: int | None = None
-) -> dict[str, Any] | None:
-    """`piece` shows only that one of the sample's sequences."""
-    if (parts := dataset.parts(index)) is None:
-        return None
-    card = {"key": parts["__key__"], "shard": f"{dataset.name}/{parts['__shard__']}"}
-    try:
-        sample = dataset.load(parts)
-        conversation, media = read_sample(sample)
-        shown = map(embed, media)
-        turns = [
-            (turn, [next(shown) if isinstance(part, Media) else part for part in turn.parts])
-            for turn in conversation.turns
-        ]
-        if turns and not hasattr(sample, "conversation") and not hasattr(sample, "context"):
-            turns[0] = turns[0][0], turns[0][1][:1]  # a caption's prompt is the encoder's, not the data's
-        card.update(conversation=conversation, turns=turns, id=getattr(sample, "id", conversation.id))
-        if encoder is not None:
-            sequences: list[Any] = encoder.items_of(sample, dataset.name)
-            card["sequences"] = [
-                {
-                    "runs": list(_runs(encoder, sequence)),
-                    "size": encoder.size_of(sequence),
-                    "cut": sequence.truncated_from,
-                }
-                for sequence in (sequences if piece is None else sequences[piece : piece + 1])
-            ]
-    except DataError as error:
-        card["error"] = error
-    return card
-
-
-def _runs(encoder: ChatMLTaskEncoder, sequence: Any) -> Iterator[dict[str, Any]]:
-    """Stretches of text that are alike in being trained, and runs of one media token."""
-    is_media = np.isin(sequence.ids, list(encoder.template.media_tokens.values())).tolist()
-    tokens = zip(sequence.ids.tolist(), sequence.trained.tolist(), is_media, strict=True)
-    for (trained, media_id), group in groupby(
-        tokens, lambda token: (token[1], token[0] if token[2] else None)
-    ):
-        ids = [token[0] for token in group]
-        is_folded = media_id is not None and len(ids) > 1
-        text = encoder.tokenizer.decode(ids[:1] if is_folded else ids, clean_up_tokenization_spaces=False)
-        yield {"text": text, "trained": trained, "folded": len(ids) * is_folded}

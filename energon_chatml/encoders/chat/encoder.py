@@ -222,6 +222,15 @@ class ChatMLTaskEncoder(PackingEncoder):
             squared_patches=sum(count**2 for count in patches),
         )
 
+    def tokens_of(self, item: ChatItem) -> list[np.ndarray]:
+        arrays = []
+        for one in item.sequences:
+            # A run must resume on another day too, so the prompts don't count if they hold today's date.
+            arrays += one.ids[one.trained] if self.template.writes_date else one.ids, one.trained
+            if one.weights is not None:
+                arrays.append(one.weights)
+        return arrays
+
     def is_media(self, ids: np.ndarray) -> np.ndarray:
         return self._is_media.take(ids, mode="clip")
 

@@ -48,6 +48,7 @@ class ChatTemplate:
         self._text_tokenizer = text_tokenizer or TextTokenizer(tokenizer)
         self._traits = traits = render and probing.probe(render, tokenizer, stop_token)
         self.thought_marks = find_marks(render.source) if render else None
+        self.writes_date = render is not None and "strftime_now" in render.source
         self.media_tokens = {
             token: added[token] for token in added if token in media_tokens or _MEDIA_TOKEN.fullmatch(token)
         }
@@ -67,7 +68,8 @@ class ChatTemplate:
         }
         if traits:
             self.openers = any_of(traits.openers)
-            self.end_tokens = re.compile(f"(?:{any_of(traits.end_tokens).pattern})+")
+            end_token = f"(?:{any_of(traits.end_tokens).pattern})"
+            self.end_tokens = re.compile(f"{end_token}{end_token}*")  # "+" would be searched for far slower
             # Some templates write today's date, and tomorrow's may have another number of tokens.
             probe = self.render([probing.ASK, probing.REPLY], [])
             self.length_settings["length of the template's own text"] = len(self.tokenizer.encode(probe))
