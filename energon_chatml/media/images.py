@@ -45,8 +45,11 @@ class PixelBudget(NamedTuple):
 
     def within(self, least: int, most: int) -> tuple[int, int]:
         """Both limits, given the processor's own. One of those gives way where it contradicts the budget."""
-        most = self.max_pixels or max(most, self.min_pixels or 0)
-        return self.min_pixels or (min(least, most) if self.max_pixels else least), most
+        if self.max_pixels:
+            return self.min_pixels or min(least, self.max_pixels), self.max_pixels
+        if self.min_pixels and self.min_pixels >= most:
+            most = self.min_pixels * 3 // 2  # size rules round up to whole patches, and need room for that
+        return self.min_pixels or least, most
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,7 @@ class ProcessorEncoder(energon.TaskEncoder):
         batch = {
             name: torch.cat([sample[name] for sample in samples])
             for name in samples[0]
-            if "pixel" in name or "thw" in name
+            if "pixel" in name or "grid" in name or "position" in name
         }
         return {**batch, "input_ids": _pad([sample["input_ids"][0] for sample in samples])}
 

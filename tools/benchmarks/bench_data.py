@@ -77,11 +77,11 @@ def race(
     seconds: float = 2,
 ) -> None:
     """Report the better of two steady rates of each, taken in turns."""
-    rates = [[_steady_rate(*contender, seconds) for contender in (baseline, ours)] for _ in range(2)]
+    rates = [[steady_rate(*contender, seconds) for contender in (baseline, ours)] for _ in range(2)]
     report(what, *map(max, *rates), unit, target=target)
 
 
-def _steady_rate(
+def steady_rate(
     make_loader: Callable[[], Iterable[Any]], work: Callable[[Any], float], seconds: float
 ) -> float:
     loader = make_loader()
@@ -95,6 +95,7 @@ def _steady_rate(
     rate = done / (time.perf_counter() - start)
     if getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
         loader._iterator._shutdown_workers()
+    getattr(loader, "close", lambda: None)()
     del loader, batches
     gc.collect()
     return rate

@@ -10,6 +10,7 @@ from ....media.audio import Recording
 from ....media.buffers import recycled
 from ....media.images import Picture
 from ...pixels import PixelSettings
+from ...pretrained import model_config
 from ...transport import allocate, outbound
 from ..example import Video
 from ..templates.template import ChatTemplate
@@ -82,6 +83,9 @@ class Gemma4(TunedFamily):
 
     def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
+        text = (model_config(processor.tokenizer.name_or_path) or {}).get("text_config")
+        if text:  # the small models attend one way only
+            self.has_image_attention = text.get("use_bidirectional_attention") == "vision"
         self._fit = processors.function_beside(self.parts[Media.IMAGE], "get_aspect_ratio_preserving_size")
         self._settings = {
             kind: PixelSettings(part, options.reduces_jpegs) for kind, part in self.parts.items()

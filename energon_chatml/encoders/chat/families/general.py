@@ -162,6 +162,7 @@ class GeneralFamily(ModelFamily):
             if value.shape == ids.shape:
                 pairs = zip(ids[0].tolist(), value[0].tolist(), strict=True)
                 self._token_types.setdefault(key, {}).update(pair for pair in pairs if pair[1])
+                self.has_image_attention |= key == "token_type_ids" and bool(value.any())
             elif key == "cross_attention_mask":
                 raise UserError(f"{name} is for a cross-attention model, whose batches we can't lay out.")
             else:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from ....conversation import Media
 from ....media.images import PixelBudget
@@ -12,16 +13,23 @@ from ..templates.template import ChatTemplate
 from . import processors
 from .base import FamilyOptions
 from .grids import Fit, GridFamily, Size
-from .tuned import MediaTokens
+from .tensors import integers
+from .tuned import Decoded, MediaTokens
 
 
 class Glm4V(GridFamily):
     processor_names: tuple[str, ...] = ("Glm4vProcessor",)
     has_mrope = True
+    #: The model can't tell the tokens of frames from those of images, and fails on a batch with both. Its
+    #: tower treats the two alike, so in such a batch each step of a video is given as an image.
+    gives_videos_as_images = True
 
     def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._smart_resize = processors.function_beside(self.parts[Media.IMAGE], "smart_resize")
+        images, videos = self.parts[Media.IMAGE], self.parts[Media.VIDEO]
+        if not np.array_equal((images.image_mean, images.image_std), (videos.image_mean, videos.image_std)):
+            raise ValueError("images and videos are normalised differently")
 
     def pixel_range(self, kind: Media) -> tuple[int, int]:
         """The least and the most pixels of all the frames together. An image counts as one step of them."""
@@ -50,10 +58,27 @@ class Glm4V(GridFamily):
         times = video.timestamps_seconds[:: self.step_frames]
         return self.stepwise_tokens(video, "".join(image + self.write_time(seconds) for seconds in times))
 
+    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+        if not self.gives_videos_as_images or len({type(item) for item, _ in decoded}) < 2:
+            return super().collate_pixels(decoded)
+        frames, grids = [], []
+        for item, pixels in decoded:
+            [(steps, rows, columns)] = self.grids(item)
+            frames += pixels if isinstance(item, Video) else pixels * self.step_frames
+            grids += [(1, rows, columns)] * steps
+        return {
+            **super().collate_pixels([]),
+            "pixel_values": self.tensors[Video].collate(frames, as_uint8=self.options.as_uint8),
+            "image_grid_thw": integers(grids, 3),
+        }
+
     def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         start, end = self.ids_of("<|begin_of_video|>", "<|end_of_video|>")
         in_video = (ids == start).cumsum(axis=-1) > (ids == end).cumsum(axis=-1)
-        return {"mm_token_type_ids": self.is_placeholder(ids) * (1 + in_video)}
+        types = self.is_placeholder(ids) * (1 + in_video)
+        if self.gives_videos_as_images and (types == 1).any():
+            types = types.clip(max=1)
+        return {"mm_token_type_ids": types}
 
 
 class Glm46V(Glm4V):
@@ -67,7 +92,7 @@ class Glm5(Glm46V):
     """It keeps an image's proportions and pads it, and its positions are plain."""
 
     processor_names = ("Glm5NextProcessor",)
-    has_mrope = needs_media_order = False
+    has_mrope = needs_media_order = gives_videos_as_images = False
 
     def pixel_range(self, kind: Media) -> tuple[int, int]:
         part, pixels = self.parts[kind], self._pixels_in_token

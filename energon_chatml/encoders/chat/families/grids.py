@@ -35,7 +35,7 @@ class GridFamily(TunedFamily):
         self.patch, self.merge = images.patch_size, images.merge_size
         #: The frames in one step of a video.
         self.step_frames = self.parts[Media.VIDEO].temporal_patch_size
-        self._tensors = {
+        self.tensors = {
             item_type: self.patch_tensor(name, kind, PixelSettings(self.parts[kind], options.reduces_jpegs))
             for item_type, kind, name in (
                 (Picture, Media.IMAGE, "pixel_values"),
@@ -71,7 +71,7 @@ class GridFamily(TunedFamily):
             if not any(budget):
                 return fit
             # A dataset's budget is for each frame. Without a maximum, the video's own stays.
-            most = budget.max_pixels or max(fit.padded[0] * fit.padded[1], budget.min_pixels or 0)
+            _, most = budget.within(0, fit.padded[0] * fit.padded[1])
             return self.fit_image(size, PixelBudget(budget.min_pixels, most))
         except ValueError as error:
             raise unfit(picture, error) from None
@@ -101,7 +101,7 @@ class GridFamily(TunedFamily):
         return width, height
 
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
-        fit, tensor = self.fit(item), self._tensors[Video if isinstance(item, Video) else Picture]
+        fit, tensor = self.fit(item), self.tensors[Video if isinstance(item, Video) else Picture]
         frames = decode_frames(item, lambda frame: _padded(tensor.settings.resized(frame, *fit.resized), fit))
         return frames + frames[-1:] * (-len(frames) % tensor.frames)
 
@@ -109,13 +109,13 @@ class GridFamily(TunedFamily):
         tensors = {}
         for item_type, grids in ((Picture, "image_grid_thw"), (Video, "video_grid_thw")):
             items, frames = of_type(decoded, item_type)
-            tensor = self._tensors[item_type]
+            tensor = self.tensors[item_type]
             tensors[tensor.name] = tensor.collate(frames, as_uint8=self.options.as_uint8)
             tensors[grids] = integers([grid for item in items for grid in self.grids(item)], 3)
         return tensors
 
     def finish(self, tensors: dict[str, Any]) -> None:
-        for tensor in self._tensors.values():
+        for tensor in self.tensors.values():
             tensor.finish(tensors)
 
 

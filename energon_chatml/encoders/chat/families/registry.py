@@ -15,7 +15,7 @@ from .kimi import KimiK25
 from .nemotron import NemotronOmni
 from .processors import quiet_transformers
 from .qwen_omni import Qwen3Omni, Qwen25Omni
-from .qwen_vl import QwenVL, Qwen3VL, Qwen25VL
+from .qwen_vl import Qwen3VL, Qwen25VL, QwenVL
 from .tuned import TunedFamily
 from .verification import find_difference
 
