@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -8,9 +9,12 @@ import urllib.parse
 import pytest
 from chat_models import qwen_processor
 from click.testing import CliRunner
+from encoded import turns
+from family_processors import small_processor
 from shards import chat, jpeg, noise, sound, write_blend, write_dataset
 
 from energon_chatml.cli import main
+from energon_chatml.conversation import Box, Conversation, Media, Turn
 from energon_chatml.convert import convert
 
 SCRIPT = "</div><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
@@ -23,6 +27,11 @@ INSPECTION = """<iframe src="page.html"></iframe><script>onload = () => {
     images: all("img").map(image => image.naturalWidth), marks: all("mark").map(mark => mark.textContent),
     sources: all("[src], [href]").map(node => (node.src || node.href).slice(0, 10)),
     packs: all(".pack").length,
+    boxes: all(".box").map(box => {
+      const own = box.getBoundingClientRect(), image = box.parentNode.firstElementChild.getBoundingClientRect();
+      const sides = [own.left - image.left, own.top - image.top, own.right - image.left, own.bottom - image.top];
+      return [box.textContent, ...sides.map(side => Math.round(side * 140 / image.width))];
+    }),
   }));
 }</script>"""
 
@@ -80,6 +89,45 @@ def test_the_page_in_a_browser(tmp_path):
         "skips this sample: damaged image",
     ):
         assert shown in page["text"]
+
+
+def test_split_chats_pairs_weights_and_boxes_are_shown(tmp_path):
+    small_processor("qwen3_5").save_pretrained(tmp_path / "processor")
+    grounded = Conversation(turns([Media.IMAGE, "Where?"], "<ref-object> <bbox>"))
+    grounded.turns[1].refs, grounded.turns[1].boxes = [SCRIPT], [Box([14, 28, 70, 98])]
+    weighted = Turn("assistant", ["Sure", " thing"], part_weights=[0.25, 1])
+    samples = [
+        {"json": grounded.to_json(), "jpgs": pickle.dumps([jpeg(140, 112)])},
+        {"json": Conversation([*turns("a", "b", "c"), weighted]).to_json()},
+        {"json": Conversation(turns("a", "Plum"), rejected=[Turn("assistant", ["Brick"])]).to_json()},
+        {"json": Conversation(turns("a", "Slate"), label=False).to_json()},
+        {"json": Conversation(document=["See ", Media.IMAGE]).to_json(), "jpgs": pickle.dumps([jpeg()])},
+    ]
+    dataset, options = write_dataset(tmp_path / "chats", samples), ["--processor", tmp_path / "processor"]
+    preview(dataset, tmp_path / "page.html", *options)
+    page = in_chromium(tmp_path)
+    assert (page["boxes"], page["scripts"], page["images"]) == ([[SCRIPT, 14, 28, 70, 98]], 0, [140, 64])
+    for shown in (
+        "1 of 2: ",
+        "2 of 2: ",
+        "split: the chat is 2",
+        "Sure×0.25",
+        "(100,250),(500,875)",
+        "Brick",
+    ):
+        assert shown in page["text"]
+    assert "skips this sample: labelled bad" in page["text"] and "Brick" not in "".join(page["marks"])
+    pairs = preview(dataset, tmp_path / "page.html", *options, "--task", "preference")
+    assert re.findall(r"<h3>(\w+): .*?<mark>(\w+)", pairs, re.DOTALL) == [
+        ("chosen", "Plum"),
+        ("rejected", "Brick"),
+    ]
+
+    result = CliRunner().invoke(
+        main, ["check", str(dataset), *map(str, options), "--seq-length=512", "--workers=1"]
+    )
+    for shown in ("split", "rejected.left.out", "labelled.bad"):
+        assert re.search(shown, result.output)
 
 
 def keys_on(page):

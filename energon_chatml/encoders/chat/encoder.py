@@ -235,7 +235,7 @@ class ChatMLTaskEncoder(PackingEncoder):
         return self._is_media.take(ids, mode="clip")
 
     def freeze(self, item: ChatItem) -> bytes | None:
-        return None if isinstance(item, Pair) or item.media else item.to_bytes()
+        return None if isinstance(item, Pair) or item.media or self.task != "sft" else item.to_bytes()
 
     def thaw(self, data: bytes) -> TokenSequence:
         return TokenSequence.from_bytes(data)

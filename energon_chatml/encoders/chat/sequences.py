@@ -28,6 +28,8 @@ class TokenSequence(Item):
     label: bool | None = None
     #: Set with `decoded`, under the other tasks. Both answers of a pair have the same.
     pair_id: int = -1
+    #: A judged answer as it was before truncation. More of it may fit after another prompt, for KTO.
+    uncut: "TokenSequence | None" = None
 
     @property
     def sequences(self) -> tuple["TokenSequence", ...]:
@@ -43,20 +45,19 @@ class TokenSequence(Item):
             self.weights = self.weights[:length]
 
     def to_bytes(self) -> bytes:
-        """All of a sequence that has no media."""
+        """All of a sequence that has no media and no label."""
         weights = None if self.weights is None else self.weights.tobytes()
         trained = np.packbits(self.trained).tobytes()
-        return msgspec.msgpack.encode([self.ids.tobytes(), trained, weights, self.label, self.notes])
+        return msgspec.msgpack.encode([self.ids.tobytes(), trained, weights, self.notes])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "TokenSequence":
-        ids, trained, weights, label, notes = msgspec.msgpack.decode(data)
+        ids, trained, weights, notes = msgspec.msgpack.decode(data)
         ids = np.frombuffer(ids, np.uint32)
         return cls(
             ids=ids,
             trained=np.unpackbits(np.frombuffer(trained, np.uint8), count=len(ids)).view(bool),
             weights=None if weights is None else np.frombuffer(weights, np.float32),
-            label=label,
             notes=tuple(map(tuple, notes)),
         )
 

@@ -118,6 +118,7 @@ class ItemMaker:
         if not self._room.truncate:
             raise too_long(fact)
         for answer in answers:
+            answer.uncut = dataclasses.replace(answer)
             answer.cut(max_tokens)
             if not answer.trained.any():
                 raise too_long(f"{fact}, and the prompt alone takes them all")

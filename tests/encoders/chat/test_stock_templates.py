@@ -3,13 +3,14 @@
 import itertools
 import json
 
+import encoded
 import pytest
 import tokenizers
 from chat_models import TEMPLATES, family_tokenizer, qwen_chat_tokenizer
 from encoded import sample, sequences, trained_texts
 from shards import messages
 
-from energon_chatml import ChatMLSample, ChatMLTaskEncoder
+from energon_chatml import ChatMLTaskEncoder
 from energon_chatml.conversation import Conversation, ToolCall, Turn
 from energon_chatml.encoders.chat.templates.rendering import Renderer
 from energon_chatml.encoders.items import Origin
@@ -60,8 +61,7 @@ def chat(shape):
 
 
 def stored(turns, tools=()):
-    conversation = Conversation(turns, list(tools)).to_json().decode()
-    return ChatMLSample(__key__="key", __restore_key__=(), conversation=conversation)
+    return encoded.stored(Conversation(turns, list(tools)))
 
 
 def prompt_ids(tokenizer, spelling, turns, tools, **variables):

@@ -89,7 +89,7 @@ def _add_answer_fields(batch: Batch, rows: Rows, layout: Layout, *, packed: bool
 
 def _mismatched(rows: Rows, max_tokens: int) -> SequenceRows:
     """Each prompt with the answer that comes before its own, from which KTO estimates its KL term."""
-    answers = [sequence for row in rows.placed for _, sequence in row if sequence.label is not None]
+    answers = [one.uncut or one for row in rows.placed for _, one in row if one.label is not None]
     others = iter(answers[-1:] + answers[:-1])
 
     def mismatched(sequence: TokenSequence) -> TokenSequence:

@@ -1,0 +1,151 @@
+"""Preference pairs beside TRL, and measuring plain chats beside ms-swift. Each side has one core."""
+
+import copy
+import json
+import os
+import pickle
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+os.environ.update(CI="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+
+import datasets
+import torch
+import transformers
+from bench_data import AROUND_VGA, chats, photographs, prose
+from benchmarking import compare, report
+from chat_models import qwen_chat_tokenizer, qwen_processor
+from encoded import stored, turns
+from shards import messages, write_dataset
+
+from energon_chatml import ChatMLTaskEncoder, Conversation, Turn, build_data_loader
+from energon_chatml.conversation import Media, parse_stored
+
+BATCH_SIZE, SEQ_LENGTH = 8, 4096
+
+
+def made_up_pairs(count: int, photos: list[bytes]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The same pairs as rows for TRL and as samples for our shards."""
+    rng, rows, samples = random.Random(0), [], []
+    for _ in range(count):
+        prompt = [prose(rng, rng.randint(3, 100)) for _ in range(rng.choice((1, 1, 3)))]
+        chosen, rejected = (prose(rng, rng.randint(3, 300)) for _ in range(2))
+        images = rng.sample(photos, 1) if photos else []
+        rows.append(
+            {
+                "prompt": messages(*prompt),
+                "chosen": messages("", chosen)[1:],
+                "rejected": messages("", rejected)[1:],
+                **({"images": [{"bytes": images[0], "path": None}]} if images else {}),
+            }
+        )
+        first = [Media.IMAGE] * len(images) + prompt[:1]
+        pair = Conversation(turns(first, *prompt[1:], chosen), rejected=[Turn("assistant", [rejected])])
+        samples.append({"json": pair.to_json(), **({"jpgs": pickle.dumps(images)} if images else {})})
+    return rows, samples
+
+
+def our_epoch(path: Path, encoder: ChatMLTaskEncoder) -> Callable[[], object]:
+    """From the shards to the last batch, with the measuring and planning, and with an empty cache."""
+
+    def epoch() -> None:
+        with tempfile.TemporaryDirectory() as cache:
+            for _ in build_data_loader(
+                path, encoder, batch_size=BATCH_SIZE, epochs=1, num_workers=0, cache_dir=cache
+            ):
+                pass
+
+    return epoch
+
+
+def collate_all(dataset: datasets.Dataset, collator: Callable[..., Any]) -> None:
+    for _ in torch.utils.data.DataLoader(dataset, BATCH_SIZE, shuffle=True, collate_fn=collator):
+        pass
+
+
+def text_pairs(scratch: Path, count: int = 2000) -> None:
+    from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
+
+    tokenizer, (rows, samples) = qwen_chat_tokenizer(), made_up_pairs(count, [])
+    dataset = datasets.Dataset.from_list(rows)
+    settings = SimpleNamespace(dataset_num_proc=None, max_length=SEQ_LENGTH, truncation_mode="keep_start")
+    trainer = DPOTrainer.__new__(DPOTrainer)  # its preprocessing needs no model
+    trainer._tokenizer = tokenizer
+
+    def theirs() -> None:
+        prepared = trainer._prepare_dataset(dataset, tokenizer, settings, "train")
+        collate_all(prepared, DataCollatorForPreference(tokenizer.pad_token_id, SEQ_LENGTH))
+
+    encoder = ChatMLTaskEncoder(tokenizer, seq_length=SEQ_LENGTH, task="preference", layout="hf")
+    seconds = compare(theirs, our_epoch(write_dataset(scratch / "pairs", samples), encoder), rounds=2)
+    report("Text pairs, one epoch", *(count / one for one in seconds), "pairs/s", target=3)
+
+
+def image_pairs(scratch: Path, count: int = 96) -> None:
+    from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
+
+    processor, (rows, samples) = qwen_processor(), made_up_pairs(count, photographs(AROUND_VGA, 16))
+    dataset = datasets.Dataset.from_list(rows).cast_column("images", [datasets.Image()])
+    path, collator = write_dataset(scratch / "pairs", samples), DataCollatorForVisionPreference(processor)
+    for pixels in ("float32", "uint8"):
+        encoder = ChatMLTaskEncoder(
+            processor, seq_length=SEQ_LENGTH, task="preference", layout="hf", pixels=pixels
+        )
+        seconds = compare(lambda: collate_all(dataset, collator), our_epoch(path, encoder), rounds=2)
+        report(f"Image pairs, one epoch, {pixels}", *(count / one for one in seconds), "pairs/s", target=5)
+
+
+def measuring(scratch: Path) -> None:
+    from swift.model import get_processor
+    from swift.template import get_template
+
+    processor = qwen_processor()
+    processor.save_pretrained(scratch)
+    transformers.Qwen2_5_VLConfig().save_pretrained(scratch)
+    template = get_template(get_processor(str(scratch), model_type="qwen2_5_vl"), template_type="qwen2_5_vl")
+    template.set_mode("train")
+    encoder = ChatMLTaskEncoder(processor, seq_length=SEQ_LENGTH)
+    for what, made_up, target in (
+        ("text chats", chats(2000, words=100), 3),
+        ("image chats", chats(200, photos=photographs(AROUND_VGA, 16), images=1), 25),
+    ):
+        rows, samples = [], []
+        for parts in made_up:
+            images = pickle.loads(parts["jpgs"]) if "jpgs" in parts else []
+            rows.append(
+                {"messages": parts["json"]["conversations"], "images": [{"bytes": one} for one in images]}
+            )
+            samples.append(
+                stored(parse_stored(json.dumps(parts["json"]), {Media.IMAGE: len(images)}), images)
+            )
+        seconds = compare(
+            lambda rows=rows: [len(template.encode(copy.copy(row))["input_ids"]) for row in rows],
+            lambda samples=samples: [
+                encoder.size_of(item) for one in samples for item in encoder.items_of(one)
+            ],
+            rounds=2,
+        )
+        report(
+            f"Measuring {what}, in memory", *(len(rows) / one for one in seconds), "chats/s", target=target
+        )
+
+
+PARTS = {part.__name__: part for part in (text_pairs, image_pairs, measuring)}
+
+
+def main(names: Iterable[str] = PARTS) -> None:
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    datasets.disable_progress_bars()
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or PARTS)
