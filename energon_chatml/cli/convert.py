@@ -19,7 +19,10 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
 
 @click.command(context_settings={"show_default": True})
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
-@click.option("-o", "--out", required=True, metavar="OUT", help="The dataset's folder.")
+@click.option(
+    "-o", "--out", required=True, metavar="OUT", help="The dataset's folder: local, s3:// or msc://."
+)
+@click.option("--append", is_flag=True, help="Add the rows to the dataset that is at OUT.")
 @click.option("--media-root", metavar="DIR", help="Where media paths start.  [default: each source's folder]")
 @click.option("--type", "sample_type", type=click.Choice(SAMPLE_TYPES), help="By default, the rows decide.")
 @click.option(
@@ -41,7 +44,12 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
     default=True,
     help="Whether files and folders named train, validation or test go to those splits.",
 )
-@click.option("--val", default=DEFAULT_VAL, metavar="FRACTION", help="The share of samples for validation.")
+@click.option(
+    "--val",
+    type=float,
+    metavar="FRACTION",
+    help=f"The share of samples for validation.  [default: {DEFAULT_VAL}; with --append, the dataset's]",
+)
 @click.option("--fps", default=DEFAULT_FPS, help="Frames to take from each second of video.")
 @click.option(
     "--max-frames", default=DEFAULT_MAX_FRAMES, help="A longer video gets this many, spread over it."
@@ -51,7 +59,8 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
 def convert(sources: tuple[str, ...], out: str, max_rejects: float, **options: Any) -> None:
     """Turn rows into a dataset that Energon loads.
 
-    A SOURCE is a JSON, JSONL, CSV, TSV or Parquet file, a folder of them, a folder of media files, or a glob.
+    A SOURCE is a JSON, JSONL, CSV, TSV, Parquet, Arrow, .xlsx or .txt file, a folder or archive of them or of
+    media files, or a glob. It may be local, or an s3://, msc:// or hf://datasets/ URL.
     If the command is stopped, run it again: it does only what is left.
     """
     summary = conversion.convert(sources, out, **options)
@@ -59,11 +68,14 @@ def convert(sources: tuple[str, ...], out: str, max_rejects: float, **options: A
     if summary.test:
         splits = f"{summary.train:,} train, {summary.val:,} val and {summary.test:,} test"
     shards = f"{summary.shards:,} shard{'s' * (summary.shards != 1)}"
-    outcome = f"{out}: {splits} samples of the type {summary.sample_type}, in {shards}."
+    added = "added " * options["append"]
+    outcome = f"{out}: {added}{splits} samples of the type {summary.sample_type}, in {shards}."
     report(summary, "\n".join([*_remarks(summary, out), outcome]), max_rejects=max_rejects)
 
 
 def _remarks(summary: ConvertSummary, out: str) -> Iterator[str]:
+    if summary.already_added:
+        yield f"Sources left out because the dataset has their rows already: {summary.already_added:,}."
     if summary.left_out:
         yield "Keys left out, with the number of rows that had them (--keep KEY stores one):"
         yield from (f"  {rows:>9,}  {name}" for name, rows in summary.left_out.items())

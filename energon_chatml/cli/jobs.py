@@ -38,7 +38,7 @@ def report(counts: RowCounts, outcome: str, *, max_rejects: float) -> None:
         with contextlib.suppress(FileNotFoundError):  # the user may have deleted the list since
             lines.append(f"They are listed in {counts.rejects_path}. The first:\n  {counts.first_reject()}")
     click.echo(printable("\n".join([*lines, outcome])))
-    if counts.rejected / counts.read > max_rejects:
+    if counts.rejected > max_rejects * counts.read:
         raise UserError(
             f"{counts.rejected / counts.read:.1%} of the rows were rejected, which is more than "
             f"{max_rejects:.1%}. The good rows were written. Mend the others, or raise --max-rejects."

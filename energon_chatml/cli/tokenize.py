@@ -55,7 +55,8 @@ def _without_torch() -> Iterator[None]:
 def tokenize(sources: tuple[str, ...], output_prefix: str, max_rejects: float, **options: Any) -> None:
     """Turn text into Megatron's .bin and .idx files.
 
-    A SOURCE is a JSON, JSONL, CSV, TSV or Parquet file, a folder of them, or a glob.
+    A SOURCE is a JSON, JSONL, CSV, TSV, Parquet, Arrow, .xlsx or .txt file, a folder of them, or a glob.
+    It may be an s3://, msc:// or hf://datasets/ URL, and PREFIX may be in a bucket.
     If the command is stopped, run it again: it does only what is left.
     """
     with _without_torch():

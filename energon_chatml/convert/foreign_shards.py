@@ -5,7 +5,6 @@ import tarfile
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from ..conversation import has_dialect
@@ -13,7 +12,8 @@ from ..errors import DataError, UserError
 from ..media.file_names import extension_of, kind_of
 from ..media.nested import AUDIO_LISTS, IMAGE_LISTS, VIDEO_LISTS
 from ..sources.json_lines import parse_json
-from ..storage import write_whole
+from ..sources.opening import open_to_read_through
+from ..storage import AnyPath, file_info, read_range, write_whole
 from .columns import SampleType, type_of
 from .indexes import ShardIndex, encode_offsets
 
@@ -39,7 +39,7 @@ class Scan(NamedTuple):
 
 class ScanTask(NamedTuple):
     number: int
-    path: Path
+    path: AnyPath
     #: None if the user's own dataset.yaml says what the parts are.
     sample_type: SampleType | None
 
@@ -48,15 +48,14 @@ class ScanTask(NamedTuple):
         return str(self.path)
 
 
-def require_ending(path: Path) -> None:
+def require_ending(path: AnyPath) -> None:
     """A tar file that was cut between two members would pass for a shorter one."""
-    with open(path, "rb") as file:
-        file.seek(max(path.stat().st_size - tarfile.BLOCKSIZE, 0))
-        if file.read() != bytes(tarfile.BLOCKSIZE):
-            raise _damaged(path, "it doesn't end as one does")
+    last_block = read_range(path, max(file_info(path).size - tarfile.BLOCKSIZE, 0), tarfile.BLOCKSIZE)
+    if last_block != bytes(tarfile.BLOCKSIZE):
+        raise _damaged(path, "it doesn't end as one does")
 
 
-def type_of_shard(path: Path) -> SampleType:
+def type_of_shard(path: AnyPath) -> SampleType:
     """The type of a row that had the first samples' JSON and kinds of media."""
     parts, is_chat = set(), False
     with _open_shard(path) as tar:
@@ -153,14 +152,14 @@ def _prefix(part: str) -> str:
     return part.rpartition(".")[0]
 
 
-def _damaged(path: Path, cause: object) -> UserError:
+def _damaged(path: AnyPath, cause: object) -> UserError:
     return UserError(f"{path} is cut short, or not a plain tar file ({cause}). Replace or remove it.")
 
 
 @contextlib.contextmanager
-def _open_shard(path: Path) -> Iterator[tarfile.TarFile]:
+def _open_shard(path: AnyPath) -> Iterator[tarfile.TarFile]:
     try:
-        with tarfile.open(path, "r:") as tar:
+        with open_to_read_through(path) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             yield tar
     except tarfile.TarError as error:
         raise _damaged(path, error) from None

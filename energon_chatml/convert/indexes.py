@@ -3,14 +3,17 @@
 import contextlib
 import errno
 import os
+import shutil
 import sqlite3
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UserError
+from ..storage import AnyPath
 from ..storage.files import unfinished_name
 
 # Energon's tables. The rows arrive in the indexes' order, so making those first spares a sort.
@@ -40,25 +43,69 @@ def encode_offsets(offsets: Sequence[int]) -> bytes:
     return np.array(offsets, "<u8").tobytes()
 
 
-def write_index(path: Path, shards: Iterable[ShardIndex], *, scratch: Path) -> list[int]:
-    """Returns the number of samples in each shard. Tables that other tools added to `path` are kept."""
-    unfinished, counts = unfinished_name(scratch), []
-    try:
+def write_index(
+    path: AnyPath, shards: Iterable[ShardIndex], *, scratch: AnyPath, kept_shards: int = 0
+) -> list[int]:
+    """Returns the number of samples in each of `shards`.
+
+    Of an index that is there, the first `kept_shards` shards stay, and so do tables that other tools added.
+    """
+    counts = []
+    with (
+        _building(path, scratch) as unfinished,
+        _local_copy(path) as earlier,
         # No one else knows this file, and cluster file systems often have no locks.
-        with contextlib.closing(sqlite3.connect(f"{unfinished.as_uri()}?nolock=1", uri=True)) as database:
-            database.executescript(_SCHEMA)
-            for shard in shards:
-                _insert(database, shard)
-                counts.append(len(shard.samples))
-            database.commit()
-            if path.exists():
-                _copy_other_tables(database, path)
-        os.replace(unfinished, path)
+        contextlib.closing(sqlite3.connect(f"{unfinished.as_uri()}?nolock=1", uri=True)) as database,
+    ):
+        database.executescript(_SCHEMA)
+        if earlier:
+            _copy_from(earlier, database, kept_shards)
+        for shard in shards:
+            _insert(database, shard)
+            counts.append(len(shard.samples))
+        database.commit()
+    return counts
+
+
+def largest_key(path: AnyPath) -> int:
+    """Of the keys that start with a number, as ours do."""
+    with _local_copy(path) as local:
+        assert local is not None
+        try:
+            with contextlib.closing(sqlite3.connect(f"{local.as_uri()}?immutable=1", uri=True)) as database:
+                return database.execute("SELECT max(CAST(sample_key AS INTEGER)) FROM samples").fetchone()[0]
+        except sqlite3.DatabaseError as error:
+            raise UserError(f"{path} is damaged ({error}). Run `energon-chatml prepare` first.") from None
+
+
+@contextlib.contextmanager
+def _building(path: AnyPath, scratch: AnyPath) -> Iterator[Path]:
+    """Like `whole_file`, for SQLite, which needs a local file with a name."""
+    unfinished = unfinished_name(scratch if isinstance(scratch, Path) else Path(tempfile.gettempdir()))
+    try:
+        yield unfinished
+        if isinstance(path, Path):
+            os.replace(unfinished, path)
+        else:
+            with open(unfinished, "rb") as file:
+                path.upload(file)
     except sqlite3.OperationalError as error:
         raise OSError(errno.ENOSPC if "full" in str(error) else errno.EIO, str(error), str(path)) from None
     finally:
         unfinished.unlink(missing_ok=True)
-    return counts
+
+
+@contextlib.contextmanager
+def _local_copy(path: AnyPath) -> Iterator[Path | None]:
+    if not path.is_file():
+        yield None
+    elif isinstance(path, Path):
+        yield path
+    else:
+        with tempfile.NamedTemporaryFile() as copy, path.open("rb", 64 << 20) as original:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            yield Path(copy.name)
 
 
 def _insert(database: sqlite3.Connection, shard: ShardIndex) -> None:
@@ -74,14 +121,19 @@ def _insert(database: sqlite3.Connection, shard: ShardIndex) -> None:
     database.executemany("INSERT INTO sample_parts VALUES (?, ?, ?, ?, ?)", shard.parts)
 
 
-def _copy_other_tables(database: sqlite3.Connection, earlier: Path) -> None:
+def _copy_from(earlier: Path, database: sqlite3.Connection, kept_shards: int) -> None:
     """`energon prepare-media` stores what it measured in the same file."""
     query = "SELECT name, sql FROM earlier.sqlite_master WHERE name IN ('media_metadata', 'media_filters')"
     try:
         database.execute("ATTACH ? AS earlier", (f"{earlier.as_uri()}?immutable=1",))
         tables = database.execute(query).fetchall()
     except sqlite3.DatabaseError:  # a damaged index is what the user is replacing
+        if kept_shards:
+            raise
         return
+    for name in ("samples", "sample_parts") if kept_shards else ():
+        kept = f"SELECT * FROM earlier.{name} WHERE tar_file_id < ? ORDER BY rowid"
+        database.execute(f"INSERT INTO main.{name} {kept}", (kept_shards,))
     for name, definition in tables:
         database.execute(definition)
         database.execute(f"INSERT INTO main.{name} SELECT * FROM earlier.{name}")

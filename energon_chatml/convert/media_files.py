@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +15,10 @@ from ..media.file_names import MediaKind, kind_of, natural_order
 from ..media.images import Picture
 from ..media.nested import map_items
 from ..media.video import SampledVideo, sample_video
+from ..storage import ReadablePath, StorageError
 from .edits import cut_audio, frame_sampling, resize, span_of
-from .references import locate, read, regular_file_size, unreadable
+from .media_root import MediaRoot
+from .references import Location, locate, read, regular_file_size, unreadable, unwrap
 
 if TYPE_CHECKING:
     from ..media.audio import Recording
@@ -23,11 +27,25 @@ if TYPE_CHECKING:
 class MediaFiles:
     """Reads references that start from `root`. Each path that it finds is added to any `found`."""
 
-    def __init__(self, root: str, *, fps: float, max_frames: int, found: set[str] | None = None) -> None:
+    def __init__(
+        self, root: MediaRoot, pool: Executor, *, fps: float, max_frames: int, found: set[str] | None = None
+    ) -> None:
         self.root, self.fps, self.max_frames, self.found = root, fps, max_frames, found
+        self._pool = pool
+        self._fetches = weakref.WeakValueDictionary[tuple[str, MediaKind], Future[Location]]()
         # Questions about one video, and segments of one recording, tend to come in a row.
         self._last_video: tuple[MediaUse, SampledVideo] | None = None
-        self._last_audio: tuple[bytes | str, bytes, Recording] | None = None
+        self._last_audio: tuple[Location, bytes, Recording] | None = None
+
+    def fetch_ahead(self, references: Iterable[Any], kind: MediaKind) -> list[Future[Location]]:
+        """Start the requests for those that are in a bucket. They serve for as long as the list is kept."""
+        fetches = []
+        for name in map(unwrap, references):
+            if isinstance(name, str) and self.root.is_remote(name):
+                fetch = self._fetches.get((name, kind)) or self._pool.submit(locate, name, self.root, kind)
+                self._fetches[name, kind] = fetch
+                fetches.append(fetch)
+        return fetches
 
     def image(self, use: MediaUse) -> tuple[bytes, Picture | None]:
         """Also returns the original, if the row had the image resized."""
@@ -64,15 +82,17 @@ class MediaFiles:
         from ..media.soundtracks import read_soundtrack
 
         location = None if isinstance(use.file, list) else self._locate(use.file, "video")
-        if location is None or (isinstance(location, str) and os.path.isdir(location)):
+        if location is None or _names_in(location) is not None:
             raise malformed("the video", use.file, "frames have no soundtrack. Drop use_audio_in_video")
         with _naming(location):
             return cut_audio(read_soundtrack(_as_source(location), lambda seconds: span_of(use, seconds)))
 
-    def _locate(self, reference: Any, kind: MediaKind) -> bytes | str:
-        location = locate(reference, self.root, kind)
-        if self.found is not None and isinstance(location, str):
-            self.found.add(location)
+    def _locate(self, reference: Any, kind: MediaKind) -> Location:
+        name = unwrap(reference)
+        fetch = self._fetches.get((name, kind)) if self._fetches and isinstance(name, str) else None
+        location = fetch.result() if fetch else locate(name, self.root, kind)
+        if self.found is not None and not isinstance(location, bytes):
+            self.found.add(str(location))
         return location
 
     def _sample(self, use: MediaUse) -> SampledVideo:
@@ -80,10 +100,10 @@ class MediaFiles:
             return self._frames(use.file, use)
         location = self._locate(use.file, "video")
         with _naming(location):
-            if isinstance(location, str) and os.path.isdir(location):
-                names = [name for name in os.listdir(location) if kind_of(name) == "image" and name[0] != "."]
+            if (names := _names_in(location)) is not None:
+                frames = [name for name in names if kind_of(name) == "image" and name[0] != "."]
                 return self._frames(
-                    [os.path.join(location, n) for n in sorted(names, key=natural_order)], use
+                    [f"{location!s}/{name}" for name in sorted(frames, key=natural_order)], use
                 )
             times = frame_sampling(use, fps=self.fps, max_frames=self.max_frames)
             return sample_video(_as_source(location), choose_times=times)
@@ -98,24 +118,37 @@ class MediaFiles:
         count = min(len(inside), use.frame_count or min(use.max_frames or self.max_frames, self.max_frames))
         chosen = [inside[place * len(inside) // count] for place in range(count)]
         if self.found is not None:  # frames that are sampled away weren't passed over
-            self.found.update(os.path.join(self.root, name) for name in references if isinstance(name, str))
+            self.found.update(self.root.join(name) for name in references if isinstance(name, str))
+        fetches = self.fetch_ahead([references[index] for index in chosen], "image")
         frames = map_items(lambda index: self.image(MediaUse(references[index]))[0], chosen, "frame")
+        del fetches
         return SampledVideo(frames, [round(max(index / fps - start, 0), 6) for index in chosen])
 
 
-def _as_source(location: bytes | str) -> bytes | Path:
+def _names_in(location: Location) -> list[str] | None:
+    """The files of a folder, or None if it is no folder."""
+    if isinstance(location, str):
+        return os.listdir(location) if os.path.isdir(location) else None
+    if isinstance(location, bytes) or location.data is not None or location.path.is_file():
+        return None
+    return list(location.path.list_files(recursive=False))
+
+
+def _as_source(location: Location) -> bytes | ReadablePath:
     if isinstance(location, bytes):
         return location
-    regular_file_size(location)
-    return Path(location)
+    if isinstance(location, str):
+        regular_file_size(location)
+        return Path(location)
+    return location.path if location.data is None else location.data
 
 
 @contextlib.contextmanager
-def _naming(location: bytes | str) -> Iterator[None]:
-    name = location if isinstance(location, str) else "the embedded file"
+def _naming(location: Location) -> Iterator[None]:
     try:
         yield
-    except DataError as error:
-        raise error.at(name) from None
-    except OSError as error:
-        raise unreadable(error.strerror).at(name) from None
+    except StorageError:
+        raise  # an outage stops the job, and is not the row's fault
+    except (DataError, OSError) as error:
+        cause = error if isinstance(error, DataError) else unreadable(error.strerror)
+        raise cause.at("the embedded file" if isinstance(location, bytes) else str(location)) from None

@@ -3,13 +3,10 @@
 import contextlib
 import importlib
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import msgspec
 import xxhash
@@ -18,13 +15,14 @@ from tqdm import tqdm
 from ..errors import UserError
 from ..jobs.local import available_cores, run_locally
 from ..media.file_names import natural_order
-from ..sources.listings import is_hidden, walk
-from ..storage import write_whole
+from ..sources.walking import Tree, is_hidden
+from ..storage import AnyPath, PathName, as_path, for_each_file, write_whole
 from .columns import SampleType
 from .conversion import DEFAULT_VAL, check_val
 from .foreign_shards import Scan, ScanTask, require_ending, scan, type_of_shard
 from .indexes import ShardIndex, write_index
-from .metadata import META, NOTES, dataset_yaml, index_files, to_yaml, type_in_yaml
+from .meta_files import INDEX, META, NOTES, SPLIT
+from .metadata import dataset_yaml, index_files, to_yaml, type_in_yaml
 from .shard_splits import extend_split, new_split, read_split, shards_in
 
 _PACKED_SHARD = re.compile(r".*\.(tar\.(gz|zst|bz2|xz)|tgz)", re.IGNORECASE)
@@ -43,7 +41,7 @@ class PrepareSummary:
 
 
 def prepare(
-    folder: str | os.PathLike[str],
+    folder: PathName,
     *,
     sample_type: SampleType | None = None,
     val: float = DEFAULT_VAL,
@@ -55,7 +53,7 @@ def prepare(
     An existing dataset.yaml and split.yaml are kept unless `overwrite` is set; new shards are added to it.
     """
     check_val(val)
-    folder = Path(os.path.abspath(os.path.expanduser(folder)))
+    folder = as_path(folder)
     meta = folder / META
     names, unread_files = _shard_names(folder)
     writes_yaml = overwrite or not (meta / "dataset.yaml").exists()
@@ -64,11 +62,11 @@ def prepare(
     if writes_yaml:
         sample_type = sample_type or type_of_shard(folder / names[0])
     read_as = sample_type or type_in_yaml((meta / "dataset.yaml").read_bytes())
-    earlier = None if overwrite else read_split(meta / "split.yaml")
+    earlier = None if overwrite else read_split(meta / SPLIT)
     split = extend_split(earlier, names) if earlier else {"split_parts": new_split(names, val)}
     counts, unread_parts = _index(folder, names, read_as, workers or available_cores())
     if split != earlier:
-        write_whole(meta / "split.yaml", to_yaml(split))
+        write_whole(meta / SPLIT, to_yaml(split))
     if sample_type:
         notes = json.loads((meta / NOTES).read_bytes()) if (meta / NOTES).exists() else {}
         write_whole(meta / NOTES, json.dumps({**notes, "type": sample_type, "interleaved": True}).encode())
@@ -77,12 +75,12 @@ def prepare(
     return PrepareSummary(sample_type, len(names), samples, dict(unread_parts), unread_files)
 
 
-def _shard_names(folder: Path) -> tuple[list[str], list[str]]:
+def _shard_names(folder: AnyPath) -> tuple[list[str], list[str]]:
     """The shards' paths from `folder`, and those of its other files."""
     paths = (
-        Path(parent, name) for parent, _, names in walk(folder, ()) for name in names if not is_hidden(name)
+        parent / name for parent, _, names in Tree(folder).walk() for name in names if not is_hidden(name)
     )
-    files = sorted((str(path.relative_to(folder)) for path in paths), key=natural_order)
+    files = sorted((str(path)[len(str(folder)) :].lstrip("/") for path in paths), key=natural_order)
     names = [name for name in files if name.endswith(".tar")]
     if not names:
         raise UserError(f"{folder} holds no .tar file. Unzip any .tar.gz; for rows, use `convert`.")
@@ -96,17 +94,16 @@ def _shard_names(folder: Path) -> tuple[list[str], list[str]]:
         raise UserError(
             f"{folder / odd}: Energon reads braces and backslashes as a pattern. Rename the file."
         )
-    for name in names:
-        require_ending(folder / name)
+    list(for_each_file(require_ending, [folder / name for name in names]))
     return names, [name for name in files if not name.endswith((".tar", ".tar.idx"))]
 
 
 def _index(
-    folder: Path, names: list[str], sample_type: SampleType | None, workers: int
+    folder: AnyPath, names: list[str], sample_type: SampleType | None, workers: int
 ) -> tuple[dict[str, int], Counter[str]]:
     """Returns the number of samples in each shard, and of those that have each unread part."""
     importlib.import_module(".._energon.names", __package__)  # once here, and not in every worker
-    tasks: Any = [ScanTask(number, folder / name, sample_type) for number, name in enumerate(names)]
+    tasks = [ScanTask(number, folder / name, sample_type) for number, name in enumerate(names)]
     content, unread = xxhash.xxh3_128(json.dumps(names).encode()), Counter[str]()
 
     def in_order(scans: Iterator[Scan]) -> Iterator[ShardIndex]:
@@ -122,8 +119,8 @@ def _index(
 
     meta = folder / META
     meta.mkdir(exist_ok=True)
-    with contextlib.closing(run_locally(scan, tasks, workers)) as scans:  # type: ignore[arg-type]
-        sizes = write_index(meta / "index.sqlite", in_order(scans), scratch=meta)
+    with contextlib.closing(run_locally(scan, tasks, workers)) as scans:
+        sizes = write_index(meta / INDEX, in_order(scans), scratch=meta)
     counts = dict(zip(names, sizes, strict=True))
     for name, data in index_files(counts, content).items():
         write_whole(meta / name, data)

@@ -1,29 +1,38 @@
-"""From what a row says about a file (a path, a data URI, embedded bytes) to the file. Nothing is fetched."""
+"""From what a row says about a file (a path, a data URI, embedded bytes) to the file.
+
+Nothing is fetched from the web.
+"""
 
 import base64
 import os
 import re
 import stat
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..conversation.values import malformed
 from ..errors import DataError
-from ..media.file_names import EXTENSIONS, MediaKind
+from ..media.file_names import MediaKind
+from .media_root import IN_BUCKET, MediaRoot, VirtualFile
 
 MAX_FILE_BYTES = 1 << 30  # of an image or an audio clip; a video is never read whole
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
+#: A file's bytes, the path of a local file or folder, or one in a bucket or an archive.
+Location = bytes | str | VirtualFile
 
-def locate(reference: Any, root: str, kind: MediaKind) -> bytes | str:
-    """The bytes that `reference` holds, or the path of the file or folder that it names."""
-    if isinstance(reference, dict):  # Hugging Face's Image, Audio and Video, or OpenAI's {"url": ...}
+
+def unwrap(reference: Any) -> Any:
+    """The bytes or the name in Hugging Face's Image, Audio and Video, or in OpenAI's {"url": ...}."""
+    if isinstance(reference, dict):
         reference = reference.get("bytes") or reference.get("path") or reference.get("url") or reference
-    if isinstance(reference, bytes):
+    return str(reference) if type(reference) is int else reference
+
+
+def locate(reference: Any, root: MediaRoot, kind: MediaKind) -> Location:
+    """The bytes that `reference` holds, or the path of the file or folder that it names."""
+    if isinstance(reference := unwrap(reference), bytes):
         return reference
-    if type(reference) is int:
-        reference = str(reference)
     if not isinstance(reference, str) or not reference.strip():
         raise malformed("the file", reference, "it must be a path, a data URI or embedded bytes")
     if reference[:5].lower() == "data:":
@@ -32,33 +41,37 @@ def locate(reference: Any, root: str, kind: MediaKind) -> bytes | str:
         return _data_of(f";base64,{reference}")
     if reference[:7].lower() == "file://":
         reference = unquote(reference[7:].removeprefix("localhost"))
-    elif _URL.match(reference.lstrip()):
+    elif _URL.match(reference.lstrip()) and not IN_BUCKET.match(reference.lstrip()):
         raise DataError(
             "url", f"{reference!r:.200} is a URL, and none is fetched. Download it, and give its path."
         )
-    for path in _spellings(reference, root, kind):
-        if os.path.exists(path):
-            return path
+    if found := root.find(reference, kind):
+        return found
     raise DataError(
         "missing_file",
-        f"there is no {os.path.join(root, reference)!r:.400}. Mend the path, or set --media-root to the "
+        f"there is no {root.join(reference)!r:.400}. Mend the path, or set --media-root to the "
         "folder from which it starts. If the column names no file, --ignore it.",
     )
 
 
-def read(location: bytes | str) -> bytes:
+def read(location: Location) -> bytes:
     if isinstance(location, bytes):
         return location
-    try:
-        if (size := regular_file_size(location)) > MAX_FILE_BYTES:
-            raise DataError(
-                "too_large",
-                f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}. Use a smaller one.",
-            )
+    if isinstance(location, str):
+        _require_small(regular_file_size(location))
         with open(location, "rb", buffering=0) as file:
             return file.readall()
-    except OSError as error:
-        raise unreadable(error.strerror) from None
+    if location.data is not None:
+        return location.data
+    _require_small(location.path.info().size)
+    return location.path.read_bytes()
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise DataError(
+            "too_large", f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}. Use a smaller one."
+        )
 
 
 def regular_file_size(path: str) -> int:
@@ -70,15 +83,6 @@ def regular_file_size(path: str) -> int:
 
 def unreadable(cause: object) -> DataError:
     return DataError("unreadable_file", f"the file can't be read ({cause}). Check it and its permissions.")
-
-
-def _spellings(reference: str, root: str, kind: MediaKind) -> Iterator[str]:
-    yield os.path.join(root, reference)
-    # A list made on Windows, a stray space in a cell, or an id without its extension.
-    yield (path := os.path.join(root, reference.strip().replace("\\", "/")))
-    for extension in EXTENSIONS[kind]:
-        yield f"{path}.{extension}"
-        yield f"{path}.{extension.upper()}"
 
 
 def _data_of(uri: str) -> bytes:

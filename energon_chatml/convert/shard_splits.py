@@ -1,7 +1,6 @@
 """split.yaml for tar files that exist already, which can be split only by whole shard."""
 
 import random
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,6 +8,7 @@ from braceexpand import braceexpand
 
 from ..errors import UserError
 from ..sources.splits import split_named
+from ..storage import AnyPath
 
 
 def new_split(names: list[str], val: float) -> dict[str, list[str]]:
@@ -26,8 +26,8 @@ def new_split(names: list[str], val: float) -> dict[str, list[str]]:
     return parts
 
 
-def read_split(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
+def read_split(path: AnyPath) -> dict[str, Any] | None:
+    if not path.is_file():
         return None
     try:
         split = yaml.safe_load(path.read_bytes())

@@ -4,13 +4,13 @@ import contextlib
 import tarfile
 from collections.abc import Iterator
 from itertools import accumulate
-from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from ..jobs.files import leave_the_cache
 from ..jobs.journal import Journal
+from ..storage import AnyPath
 from .indexes import encode_offsets
 from .samples import Sample
 
@@ -21,12 +21,14 @@ _MODE_AND_OWNER, _MTIME, _REST = _TEMPLATE[100:124], _TEMPLATE[136:148], _TEMPLA
 _TEMPLATE_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _REST)
 
 
-class Entry(msgspec.Struct, array_like=True, gc=False):
+class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """One sample of a shard."""
 
     key: str
     part_sizes: dict[str, int]
     fingerprints: list[int]
+    #: The file and line of its row, if it shares content with the val split of a dataset that is growing.
+    tied_to_val: tuple[str, int] | None = None
 
     @property
     def size(self) -> int:
@@ -37,7 +39,7 @@ def member_size(content_size: int) -> int:
     return BLOCK + content_size + -content_size % BLOCK
 
 
-def read_listing(path: Path) -> list[Entry]:
+def read_listing(path: AnyPath) -> list[Entry]:
     return msgspec.msgpack.decode(path.read_bytes(), type=list[Entry])
 
 
@@ -47,17 +49,19 @@ class ShardWriter(contextlib.ExitStack):
     An `indexed` one also gets Energon's .tar.idx. `files` then names all that was written.
     """
 
-    def __init__(self, journal: Journal, path: Path, listing_path: Path, *, indexed: bool = True) -> None:
+    def __init__(
+        self, journal: Journal, path: AnyPath, listing_path: AnyPath, *, indexed: bool = True
+    ) -> None:
         super().__init__()
         self.journal, self.path, self.listing_path, self.indexed = journal, path, listing_path, indexed
         self.entries: list[Entry] = []
-        self.files: list[Path] = []
+        self.files: list[AnyPath] = []
         self._file: BinaryIO | None = None
         self._cached_bytes = 0
 
-    def add(self, key: str, sample: Sample) -> None:
+    def add(self, key: str, sample: Sample, tied_to_val: tuple[str, int] | None = None) -> None:
         sizes = {name: len(content) for name, content in sample.parts.items()}
-        file = self._file_for(Entry(key, sizes, sample.fingerprints))
+        file = self._file_for(Entry(key, sizes, sample.fingerprints, tied_to_val))
         for name, content in sample.parts.items():
             file.write(_header(f"{key}.{name}".encode(), len(content)))
             file.write(content)

@@ -3,40 +3,58 @@
 A task holds a sample back for val if its source is named so or, where none is, if the hash of its first
 image, video or clip falls in the val fraction. Once all tasks are done, held samples that share their content
 or any file with a train sample, even by way of others, go to train too.
+
+When rows are appended, the samples that are there stay where they are. So a new sample that shares anything
+with the old val split is tied to val. If it also shares something with train, it fits neither and is
+rejected.
 """
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..jobs.journal import Journal, Receipt
+from ..jobs.rejects import Place
 from ..sources.splits import SplitName
+from ..storage import AnyPath, for_each_file, printable_path
+from .growth import Earlier
 from .samples import Sample
 from .shards import Entry, ShardWriter, read_listing
 
 
 class Shard(NamedTuple):
     split: str
-    path: Path
-    listing_path: Path
+    path: AnyPath
+    listing_path: AnyPath
+
+
+class Settled(NamedTuple):
+    shards: list[Shard]
+    #: The number of samples named val that went to train.
+    moved_to_train: int
+    #: The file and line of each appended row that fits neither split.
+    on_both_sides: list[tuple[str, int]]
 
 
 class Splitter(NamedTuple):
-    out: Path
+    out: AnyPath
     journal: Journal
     #: The share of the samples that their hash sends to val.
     val: float
     #: The splits that the sources' names are followed for.
     named: frozenset[SplitName]
+    #: The dataset that is appended to.
+    earlier: Earlier | None = None
 
     @classmethod
-    def of(cls, names: Sequence[SplitName | None], out: Path, journal: Journal, val: float) -> "Splitter":
-        """Sources that are all named alike, such as a lone test.jsonl, are split as if they had no name."""
-        named = frozenset(filter(None, names) if len(set(names)) > 1 else ())
+    def of(
+        cls, names: Sequence[SplitName | None], out: AnyPath, journal: Journal, val: float, *, appending: bool
+    ) -> "Splitter":
+        """A new dataset whose sources are all named alike, as from a lone test.jsonl, ignores the names."""
+        named = frozenset(filter(None, names) if appending or len(set(names)) > 1 else ())
         return cls(out, journal, 0 if "val" in named else val, named)
 
     def writer(self, split: str, number: int) -> ShardWriter:
@@ -47,18 +65,24 @@ class Splitter(NamedTuple):
     def writers(self, number: int) -> "TaskWriters":
         return TaskWriters(self, number)
 
-    def settle(self, receipts: Sequence[Receipt]) -> tuple[list[Shard], int]:
-        """Write the held samples out. Returns all shards, and how many samples named val went to train."""
+    def settle(self, receipts: Sequence[Receipt]) -> Settled:
+        """Write the held samples out."""
         train, held, test = (self._written(split, receipts) for split in ("train", "held", "test"))
         shard_rows = max(receipt.read for receipt in receipts)
-        to_train = _linked_to_train(held, train, must_fill_train="val" not in self.named)
+        in_train = chain(self.earlier.in_split("train") if self.earlier else (), fingerprints_by_shard(train))
+        must_fill_train = not (train or self.earlier or "val" in self.named)
+        linked, tied = _linked_to_train(held, in_train, must_fill_train=must_fill_train)
+        to_train = linked & ~tied
         train += self._write("train", len(receipts), _samples(held, to_train), shard_rows)
-        val = self._write("val", 0, _samples(held, ~to_train), shard_rows)
-        return test + train + val, int(to_train.sum()) if "val" in self.named else 0
+        val = self._write("val", 0, _samples(held, ~linked), shard_rows)
+        torn = (entry.tied_to_val for entry, _ in _samples(held, linked & tied))
+        moved = int(to_train.sum()) if "val" in self.named else 0
+        return Settled(test + train + val, moved, list(filter(None, torn)))
 
     def _shard(self, split: str, number: int) -> Shard:
         waiting = self.journal.task_file(number, split)
-        path = waiting if split == "held" else self.out / f"{split}-{number:06d}.tar"
+        first = self.earlier.base.first_shard if self.earlier else 0
+        path = waiting if split == "held" else self.out / f"{split}-{first + number:06d}.tar"
         return Shard(split, path, self.journal.task_file(number, f"{split}-listing"))
 
     def _written(self, split: str, receipts: Sequence[Receipt]) -> list[Shard]:
@@ -82,58 +106,84 @@ class TaskWriters(contextlib.ExitStack):
 
     def __init__(self, splitter: Splitter, number: int) -> None:
         super().__init__()
-        self._named, self._val_hashes = splitter.named, splitter.val * 2**64
+        self._named, self._val_hashes, earlier = splitter.named, splitter.val * 2**64, splitter.earlier
+        self._first_key = earlier.base.first_key if earlier else 0
+        self._old_val = earlier.val if earlier and len(earlier.val) else None
         self._writers = [
             self.enter_context(splitter.writer(split, number)) for split in ("train", "held", "test")
         ]
 
-    def add(self, key: str, sample: Sample, split_name: SplitName | None) -> None:
+    def add_row(self, samples: Sequence[Sample], place: Place) -> None:
         train, held, test = self._writers
-        if split_name == "test" and split_name in self._named:
-            test.add(key, sample)
-        elif split_name == "val" and split_name in self._named:
-            # The user chose this split, so only the whole content, and not a shared file, can undo it.
-            held.add(key, Sample(sample.parts, sample.fingerprints[-1:]))
-        else:
-            (held if sample.fingerprints[0] < self._val_hashes else train).add(key, sample)
+        split = place.batch.split_name if place.batch.split_name in self._named else None
+        row_key = f"{self._first_key + place.number:09d}"
+        for number, sample in enumerate(samples):
+            key = f"{row_key}_{number}" if number else row_key
+            if split == "val":
+                # The user chose this split, so only the whole content, and not a shared file, can undo it.
+                sample = Sample(sample.parts, sample.fingerprints[-1:])
+            if split == "test":
+                test.add(key, sample)
+            elif (
+                self._old_val is not None
+                and _among(np.array(sample.fingerprints, np.uint64), self._old_val).any()
+            ):
+                held.add(key, sample, tied_to_val=(printable_path(place.batch.path), place.line))
+            else:
+                (held if split == "val" or sample.fingerprints[0] < self._val_hashes else train).add(
+                    key, sample
+                )
 
     @property
-    def files(self) -> list[Path]:
+    def files(self) -> list[AnyPath]:
         return [path for writer in self._writers for path in writer.files]
 
 
-def _entries(shards: Iterable[Shard]) -> Iterator[Entry]:
-    return chain.from_iterable(read_listing(shard.listing_path) for shard in shards)
+def listings_of(shards: Iterable[Shard]) -> Iterator[list[Entry]]:
+    return for_each_file(read_listing, [shard.listing_path for shard in shards])
 
 
-def _fingerprints(shards: Iterable[Shard]) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(entry.fingerprints for entry in _entries(shards)), np.uint64)
+def fingerprints_in(listing: Iterable[Entry]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(entry.fingerprints for entry in listing), np.uint64)
 
 
-def _linked_to_train(held: list[Shard], train: list[Shard], *, must_fill_train: bool) -> np.ndarray:
-    """For each held sample, whether it must go to train. Memory grows with the held samples alone."""
-    counts = np.fromiter((len(entry.fingerprints) for entry in _entries(held)), np.int64)
-    linked = np.zeros(len(counts), bool)
+def fingerprints_by_shard(shards: Iterable[Shard]) -> Iterator[np.ndarray]:
+    return map(fingerprints_in, listings_of(shards))
+
+
+def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
+
+
+def _linked_to_train(
+    held: list[Shard], train: Iterable[np.ndarray], *, must_fill_train: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each held sample, whether it shares anything with train, and whether it is tied to val.
+
+    `train` gives each train shard's fingerprints. Memory grows with the held samples alone.
+    """
+    entries = chain.from_iterable(listings_of(held))
+    sizes_and_ties = ((len(entry.fingerprints), bool(entry.tied_to_val)) for entry in entries)
+    counts, ties = np.fromiter(sizes_and_ties, np.dtype((np.int64, 2))).T
+    linked, tied = np.zeros(len(counts), bool), ties.astype(bool)
     if not held:
-        return linked
-    files, file_of_use = np.unique(_fingerprints(held), return_inverse=True)
+        return linked, tied
+    files, file_of_use = np.unique(np.concatenate(list(fingerprints_by_shard(held))), return_inverse=True)
     sample_of_use = np.repeat(np.arange(len(counts)), counts)
     in_train = np.zeros(len(files), bool)
-    in_train[file_of_use[0]] = must_fill_train and not train
-    for shard in train:
-        used = _fingerprints([shard])
-        places = np.searchsorted(files, used).clip(max=len(files) - 1)
-        in_train[places[files[places] == used]] = True
+    in_train[file_of_use[0]] = must_fill_train
+    for used in train:
+        in_train[files.searchsorted(used[_among(used, files)])] = True
     while (spreading := in_train[file_of_use] & ~linked[sample_of_use]).any():
         linked[sample_of_use[spreading]] = True
-        in_train[file_of_use[linked[sample_of_use]]] = True
-    return linked
+        in_train[file_of_use[(linked & ~tied)[sample_of_use]]] = True
+    return linked, tied
 
 
 def _samples(held: list[Shard], chosen: np.ndarray) -> Iterator[tuple[Entry, bytes]]:
     choices = iter(chosen)
     for shard in held if chosen.any() else ():
-        with open(shard.path, "rb") as file:
+        with shard.path.open("rb") as file:
             for entry in read_listing(shard.listing_path):
                 members = file.read(entry.size)
                 if next(choices):

@@ -1,17 +1,17 @@
 """The end of a conversion: the splits are settled, the metadata is written, and all is added up."""
 
 import dataclasses
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from ..errors import UserError
-from ..jobs.journal import Receipt
-from ..jobs.rejects import RowCounts
+from ..errors import DataError, UserError
+from ..jobs.journal import Journal, Receipt
+from ..jobs.rejects import RowCounts, reject_record
 from ..jobs.run import count_rows
 from ..sources import Found
+from ..storage import printable_path
 from .columns import SampleType
 from .drafts import Drafter
 from .metadata import write_metadata
@@ -27,21 +27,34 @@ class ConvertSummary(RowCounts):
     """`read`, `written`, `rejected` and `dropped` count rows. One row can make several samples."""
 
     sample_type: SampleType
-    train: int
-    val: int
-    test: int
-    shards: int
+    train: int = 0
+    val: int = 0
+    test: int = 0
+    shards: int = 0
     #: For each key that isn't stored, the number of written rows that had it.
-    left_out: dict[str, int]
+    left_out: dict[str, int] = field(default_factory=dict)
     #: The names given to `keep` that no written row had.
-    never_kept: list[str]
+    never_kept: list[str] = field(default_factory=list)
     #: The number of files in the named folders that weren't read, and the first of them.
-    unread_file_count: int
-    unread_files: list[str]
-    pairs: int
-    labelled_bad: int
+    unread_file_count: int = 0
+    unread_files: list[str] = field(default_factory=list)
+    pairs: int = 0
+    labelled_bad: int = 0
     #: Samples of a source named val that went to train, because train has the same content.
-    moved_to_train: int
+    moved_to_train: int = 0
+    #: The sources that an append left out, because the dataset has their rows already.
+    already_added: int = 0
+
+    @classmethod
+    def of_nothing_new(cls, sample_type: SampleType, sources: int) -> "ConvertSummary":
+        return cls(
+            read=0,
+            written=0,
+            rejected_by_reason={},
+            rejects_path="",
+            sample_type=sample_type,
+            already_added=sources,
+        )
 
 
 def finish(receipts: Sequence[Receipt], found: Found, drafter: Drafter, splitter: Splitter) -> ConvertSummary:
@@ -54,11 +67,14 @@ def finish(receipts: Sequence[Receipt], found: Found, drafter: Drafter, splitter
         raise UserError(
             f"No row is left: the transform dropped {counts.dropped:,} of {counts.read:,}.{rejected}"
         )
-    shards, moved_to_train = splitter.settle(receipts)
+    shards, moved_to_train, on_both_sides = splitter.settle(receipts)
+    if on_both_sides:
+        receipts = [*receipts, _reject_late(on_both_sides, len(receipts), journal)]
+        counts = count_rows(receipts, journal).without_dropped(tally.dropped)
     unread_count, unread = _list_unread(
         chain(found.unread, not_among(found.media_beside_rows(), files_named)), splitter
     )
-    sizes, files = write_metadata(out, shards, drafter.sample_type, tally.format, journal)
+    sizes, files = write_metadata(splitter, shards, drafter.sample_type, tally.format)
     in_split: Counter[str] = Counter()
     for shard in shards:
         in_split[shard.split] += sizes[shard.path.name]
@@ -82,9 +98,23 @@ def finish(receipts: Sequence[Receipt], found: Found, drafter: Drafter, splitter
     return summary
 
 
+def _reject_late(places: Sequence[tuple[str, int]], number: int, journal: Journal) -> Receipt:
+    """A receipt that moves rows from the written ones to the rejected ones."""
+    error = DataError(
+        "in_train_and_val",
+        "the row shares one file with the train split and another with val, so either would leak into the "
+        "other. Leave it out, or convert all the rows anew.",
+    )
+    records = [reject_record(file, line, error) for file, line in dict.fromkeys(places)]
+    journal.write(journal.task_file(number, "rejects"), b"".join(records))
+    return Receipt(
+        number, read=0, written=-len(records), rejected_by_reason={error.reason: len(records)}, files={}
+    )
+
+
 def _list_unread(paths: Iterable[str], splitter: Splitter) -> tuple[int, list[str]]:
     """The number of files, and the first of them. If there are more, all are listed in the output."""
-    names = (os.fsencode(path).decode(errors="backslashreplace") for path in paths)
+    names = map(printable_path, paths)
     first = list(islice(names, _NAMED_IN_SUMMARY + 1))
     count = len(first)
     if count > _NAMED_IN_SUMMARY:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from ..conversation.stored import format_of
 from ..jobs.journal import Journal, Receipt
-from ..storage import AnyPath
+from ..storage import AnyPath, for_each_file
 from .drafts import Draft
 from .samples import Sample
 
@@ -58,8 +58,9 @@ class Tally(msgspec.Struct):
 def add_up(receipts: Sequence[Receipt], journal: Journal) -> tuple[Tally, np.ndarray]:
     """The sum of the tasks' tallies, and the sorted hashes of all the files that rows named."""
     total, named = Tally(), [np.empty(0, np.uint64)]
-    for receipt in receipts:
-        tally = msgspec.msgpack.decode(journal.task_file(receipt.number, "tally").read_bytes(), type=Tally)
+    paths = [journal.task_file(receipt.number, "tally") for receipt in receipts]
+    for data in for_each_file(lambda path: path.read_bytes(), paths):
+        tally = msgspec.msgpack.decode(data, type=Tally)
         for name, rows in tally.left_out.items():
             total._count(name, rows)
         total.kept |= tally.kept

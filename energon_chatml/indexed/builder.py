@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import UserError
-from ..jobs.files import whole_file
+from ..storage import whole_file
 from .index import write_index
 
 _BUFFER_BYTES = 1 << 18

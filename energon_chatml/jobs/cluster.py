@@ -1,4 +1,4 @@
-"""Running tasks on a Ray cluster whose nodes have this package and see the same files at the same paths."""
+"""Running tasks on a Ray cluster whose nodes have this package and can reach the job's files."""
 
 import contextlib
 import logging
@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ..errors import UserError, import_extra
-from .tasks import Task
+from .local import HasPlace, Task
 
 T = TypeVar("T")
 
 _RETRIES = 5  # of a task whose worker or node dies
-_loaded: dict[Any, Callable[[Task], Any]] = {}
+_loaded: dict[Any, Callable[[HasPlace], Any]] = {}
 
 
 def run_on_ray(
@@ -51,7 +51,7 @@ def run_on_ray(
                 ray.cancel(reference, force=True)
 
 
-def _perform(shared: list[Any], task: Task) -> Any:
+def _perform(shared: list[Any], task: HasPlace) -> Any:
     import ray
 
     name = shared[0].hex()

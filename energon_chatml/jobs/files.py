@@ -4,8 +4,6 @@ import io
 import os
 from typing import BinaryIO
 
-from ..storage.files import unfinished_name, whole_file  # noqa: F401
-
 
 def leave_the_cache(file: BinaryIO) -> None:
     """Start writing `file` to disk, and free the memory of what has got there.

@@ -41,10 +41,10 @@ class Journal:
     It may be on a file system or in a bucket.
     """
 
-    def __init__(self, folder: AnyPath, rejects_path: AnyPath) -> None:
+    def __init__(self, folder: AnyPath, rejects_path: AnyPath, *, lock_path: AnyPath | None = None) -> None:
         self.folder = folder
         self.rejects_path = rejects_path
-        self._lock = lock_at(folder / "lock")
+        self._lock = lock_at(lock_path or folder / "lock")
 
     def task_file(self, number: int, suffix: str) -> AnyPath:
         return self.folder / f"{number:06d}.{suffix}"
@@ -71,6 +71,13 @@ class Journal:
     def receipt(self, number: int) -> Receipt | None:
         """The receipt of a task that an earlier run finished."""
         return self._earlier_receipts.get(number)
+
+    def job(self) -> dict[str, Any] | None:
+        """The "settings" of the job that was begun here, and the name and stamp of each of its "sources"."""
+        return _read(self.folder / "job.json", dict)
+
+    def has_ended(self) -> bool:
+        return _read(self.folder / "ending.json", _Ending) is not None
 
     def end(self, summary: Any, files: Iterable[AnyPath]) -> None:
         """Record the result, with no absolute path, so that the output can be moved or compared."""
@@ -106,11 +113,11 @@ class Journal:
         def refusal(earlier: dict[str, Any]) -> UserError:
             return UserError(f"An earlier run wrote here, and {_difference(earlier, job)}. {way_out}")
 
-        if self._lock.may_be_in_use() and (earlier := _read(job_path, dict)) and earlier != job:
+        if self._lock.may_be_in_use() and (earlier := self.job()) and earlier != job:
             raise refusal(earlier)
         with self._lock.held():
             self._sweep(".*.unfinished")
-            if (earlier := _read(job_path, dict)) != job:
+            if (earlier := self.job()) != job:
                 if earlier and (self._matching("*.receipt") or outputs()):
                     raise refusal(earlier)
                 self._sweep("[0-9]*", "ending.json")
@@ -120,6 +127,10 @@ class Journal:
             finally:
                 if not isinstance(self.folder, storage.RemotePath):  # a bucket holds only whole files
                     self._sweep(".*.unfinished")
+
+    def tidy(self) -> None:
+        """Delete the working files that a job left because it was killed just after its end."""
+        storage.delete_all(self._matching("[0-9]*"))
 
     def abandon(self) -> None:
         """Forget the tasks done, so that the next run may have other input and settings."""
@@ -163,7 +174,7 @@ def _read(path: AnyPath, kind: type[T]) -> T | None:
 
 def _describe(sources: Sequence[Source], settings: dict[str, Any]) -> dict[str, Any]:
     """The job as it would be read back from job.json."""
-    inputs = [(os.fsencode(str(s.path)).decode(errors="backslashreplace"), s.stamp) for s in sources]
+    inputs = [(source.name, source.stamp) for source in sources]
     return msgspec.json.decode(msgspec.json.encode({"settings": settings, "sources": inputs}))
 
 

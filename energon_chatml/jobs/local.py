@@ -12,11 +12,18 @@ import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..errors import UserError
-from .tasks import Task
 
+
+class HasPlace(Protocol):
+    @property
+    def place(self) -> str:
+        """What the task reads, for the message if its worker dies."""
+
+
+Task = TypeVar("Task", bound=HasPlace)
 T = TypeVar("T")
 
 # Forked workers start at once, share the loaded tokenizer, and need no `__main__` guard in users' scripts.

@@ -1,17 +1,20 @@
 """Rows that can't be used: each is recorded and counted, and the others go on."""
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import DataError
 from ..sources import Batch
+from ..storage import as_path
 from .tasks import Task
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+_TOO_DEEP = DataError("malformed_row", "the row is nested too deeply.")
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,23 @@ class RowCounts:
         return sum(self.rejected_by_reason.values())
 
     def first_reject(self) -> str:
-        with open(self.rejects_path, encoding="utf-8") as file:
+        with as_path(self.rejects_path).open("rb") as file:
             return "{file}, line {line}: {message}".format_map(json.loads(file.readline()))
+
+
+class Place(NamedTuple):
+    """Where a row stands."""
+
+    #: Counted from 0 over all sources.
+    number: int
+    batch: Batch
+    line: int
+
+
+def reject_record(file: str, line: int, error: DataError) -> bytes:
+    """A line of the list of rejected rows."""
+    record = {"file": file, "line": line, "reason": error.reason, "message": error.message}
+    return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 class Rows:
@@ -48,25 +66,47 @@ class Rows:
         self.reasons: Counter[str] = Counter()
         self.rejects: list[bytes] = []
 
-    def map(self, function: Callable[[Any, Batch], T]) -> Iterator[tuple[int, T]]:
-        """The number over all sources, and `function(row, batch)`, of each row that raises no DataError."""
+    def map(self, function: Callable[[Any, Batch], T]) -> Iterator[tuple[Place, T]]:
+        """The place, and `function(row, batch)`, of each row that raises no DataError."""
+        return self.map_in_two_steps(function, lambda result: result, ahead=0)
+
+    def map_in_two_steps(
+        self, start: Callable[[Any, Batch], T], finish: Callable[[T], U], *, ahead: int
+    ) -> Iterator[tuple[Place, U]]:
+        """Like `map`, but `start` runs `ahead` rows before `finish`, so that it can send off requests."""
+        for place, begun in _running_ahead(self._started(start), ahead):
+            try:
+                result = begun if isinstance(begun, DataError) else finish(begun)
+            except (DataError, RecursionError) as error:
+                result = error if isinstance(error, DataError) else _TOO_DEEP
+            if isinstance(result, DataError):
+                self._reject(place, result)
+            else:
+                self.accepted += 1
+                yield place, result
+
+    def _started(self, start: Callable[[Any, Batch], T]) -> Iterator[tuple[Place, T | DataError]]:
         number = self.task.first_row
         for batch in self.task.batches:
             for line, item in batch.items():
+                begun: T | DataError
                 try:
-                    result = function(batch.parse(item), batch)
-                except DataError as error:
-                    self._reject(batch.path, line, error)
-                except RecursionError:
-                    self._reject(
-                        batch.path, line, DataError("malformed_row", "the row is nested too deeply.")
-                    )
-                else:
-                    self.accepted += 1
-                    yield number, result
+                    begun = start(batch.parse(item), batch)
+                except (DataError, RecursionError) as error:
+                    begun = error if isinstance(error, DataError) else _TOO_DEEP
+                yield Place(number, batch, line), begun
                 number += 1
 
-    def _reject(self, path: Path, line: int, error: DataError) -> None:
+    def _reject(self, place: Place, error: DataError) -> None:
         self.reasons[error.reason] += 1
-        record = {"file": str(path), "line": line, "reason": error.reason, "message": error.message}
-        self.rejects.append(f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+        self.rejects.append(reject_record(str(place.batch.path), place.line, error))
+
+
+def _running_ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

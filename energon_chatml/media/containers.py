@@ -3,19 +3,19 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import av
 from av.container import InputContainer
 
 from ..errors import DataError
+from ..storage import ReadablePath
 
 # FFmpeg also reads playlists, which name other files and URLs. A shard must not be able to do that.
 _FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,h264,hevc,m4v,wav,w64,aiff,flac,mp3,aac,amr,caf"
 
 
 @contextmanager
-def open_container(source: bytes | Path, kind: str) -> Iterator[InputContainer]:
+def open_container(source: bytes | ReadablePath, kind: str) -> Iterator[InputContainer]:
     """Open a file that holds a stream of `kind`, "video" or "audio". FFmpeg's errors become DataErrors."""
     try:
         with (

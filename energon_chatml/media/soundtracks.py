@@ -1,12 +1,12 @@
 """The sound of a video file, in step with its frames."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import av
 import numpy as np
 
 from ..errors import DataError
+from ..storage import ReadablePath
 from .audio import MAX_SAMPLES, Recording
 from .containers import open_container
 from .video import video_extent
@@ -16,7 +16,7 @@ _LEAD_SECONDS = 1.0
 
 
 def read_soundtrack(
-    source: bytes | Path, span_of: Callable[[float], tuple[float, float] | None]
+    source: bytes | ReadablePath, span_of: Callable[[float], tuple[float, float] | None]
 ) -> Recording:
     """`span_of` is given the video's duration, and returns seconds from its first frame, or None for all.
 

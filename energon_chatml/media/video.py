@@ -8,13 +8,13 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
 
+from ..storage import ReadablePath
 from .containers import damaged, open_container
 from .images import MAX_PIXELS, encode_jpeg
 
@@ -56,7 +56,7 @@ def sample_times(duration_seconds: float, *, fps: float, max_frames: int) -> lis
 
 
 def sample_video(
-    source: bytes | Path,
+    source: bytes | ReadablePath,
     *,
     fps: float = DEFAULT_FPS,
     max_frames: int = DEFAULT_MAX_FRAMES,
@@ -89,7 +89,7 @@ def sample_video(
     return SampledVideo([frames[index] for index in indices], timestamps)
 
 
-def video_extent(source: bytes | Path) -> tuple[float, float]:
+def video_extent(source: bytes | ReadablePath) -> tuple[float, float]:
     """When the first frame is shown on the file's own clock, and the video's duration, in seconds."""
     with open_container(source, "video") as container:
         timeline = _read_timeline(container)

@@ -1,5 +1,6 @@
 """Arrow files: the streams that `datasets` saves, and the random-access form that Feather files have."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pyarrow
 
 from ..errors import DataError, UserError
-from ..storage import ReadablePath, file_info
+from ..storage import ReadablePath, StorageError, file_info
+from .arrow_padding import without_padding
 from .batches import BATCH_BYTES, Batch, already_parsed
 from .opening import open_to_read_through
 
@@ -21,7 +23,7 @@ _Finder = Callable[[pyarrow.NativeFile], pyarrow.RecordBatch]
 def read_arrow(path: ReadablePath) -> Iterator[Batch]:
     """Where it can, a batch holds only its place in the file, so no media passes between processes."""
     size, done, position = file_info(path).size, 0, 0
-    try:
+    with naming_damage(path, "Arrow"):
         for records, find, end in _record_batches(path):
             for start, piece in pieces_of(records):
                 load = partial(_mapped_rows, str(path), find, start, len(piece)) if find else carried(piece)
@@ -29,10 +31,17 @@ def read_arrow(path: ReadablePath) -> Iterator[Batch]:
                 reached = position + (int(end * size) - position) * (start + len(piece)) // len(records)
                 yield Batch(path, lines, piece.nbytes, reached, load, already_parsed)
             done, position = done + len(records), int(end * size)
+
+
+@contextlib.contextmanager
+def naming_damage(path: ReadablePath, file_format: str) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
     except (pyarrow.ArrowException, OSError) as error:
-        if type(error) is not OSError and not isinstance(error, pyarrow.ArrowException):
-            raise  # a missing file or a failed request names itself
-        raise UserError(f"{path} can't be read as Arrow ({str(error).strip()}). Fetch it again.") from None
+        cause = str(error).strip()
+        raise UserError(f"{path} can't be read as {file_format} ({cause}). Fetch it again.") from None
 
 
 def pieces_of(records: pyarrow.RecordBatch) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
@@ -51,7 +60,7 @@ def carried(piece: pyarrow.RecordBatch) -> Callable[[], list[object]]:
 
 def rows_of(records: pyarrow.RecordBatch) -> list[object]:
     try:
-        return records.to_pylist()
+        return without_padding(records.to_pylist(), records.schema)
     except (ValueError, OverflowError) as error:  # text that isn't UTF-8, a date past the year 9999
         if len(records) == 1:
             return [DataError("malformed_row", f"a value can't be read ({error}). Mend or remove the row.")]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, UserError
+from ..storage import ReadablePath
 from .splits import SplitName
 
 BATCH_BYTES = 1 << 20
@@ -18,7 +18,7 @@ MAX_ROW_BYTES = 256 << 20
 class Batch:
     """Picklable, and about `BATCH_BYTES` of source, so that memory doesn't grow with the file."""
 
-    path: Path
+    path: ReadablePath
     #: The line on which each row starts. In Parquet files and folders, its number from 1.
     lines: Sequence[int]
     size_bytes: int
@@ -53,7 +53,7 @@ class Batch:
 
 
 def batches_of(
-    path: Path,
+    path: ReadablePath,
     items: Iterable[tuple[int, int, Any]],
     *,
     position: Callable[[], int],
@@ -81,7 +81,7 @@ def already_parsed(item: Any) -> Any:
     return item
 
 
-def row_too_long(path: Path, line: int) -> UserError:
+def row_too_long(path: ReadablePath, line: int) -> UserError:
     return UserError(
         f"{path}, line {line}: the row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. "
         "Split it, or keep its media in files of their own."

@@ -1,77 +1,68 @@
-"""From the files, folders and globs that a user names to sources, each with the reader for its format."""
+"""From what a user names or hands over to sources, each with a way to read it."""
 
 import dataclasses
-import glob
 import hashlib
-import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from ..errors import UserError
-from ..media.file_names import natural_order
+from ..storage import FileInfo, ReadablePath, printable_path
+from ..storage.archives import ArchivePath
 from .batches import Batch
-from .folders import read_folder, split_of_folder
-from .listings import ROW_FORMATS, TABLE_FORMATS, Exclusions, Listing, listings
-from .opening import format_of, is_compressed, open_source
+from .folders import read_folder
+from .formats import ROW_FORMATS, read_file, require_known_format
+from .given import NamedPath, NamedRows, Paths, regular_file_info, sort_out
+from .listings import Exclusions, Folder
+from .objects import given_rows
 from .splits import SplitName, split_named
-from .tables import read_table
-from .whole_files import read_json_rows
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _NAMED_IN_MESSAGE = 5
+#: Starts the name that stands for the file of rows that were handed over in memory.
+IN_MEMORY = "<rows"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file of rows, or those media files of a folder that are in one split."""
+    """A file of rows, rows in memory, or those media files of a folder that are in one split."""
 
-    path: Path
-    #: In bytes or, for a folder, in files.
+    path: ReadablePath
+    #: In bytes or, for a folder or a Dataset, in rows.
     size: int
     #: Changes when the source does.
     stamp: str
-    #: The lower-case names by which a table's header is recognised. With None, any names will do.
-    columns: Collection[str] | None
-    exclusions: Exclusions
-    #: The folder below which names tell the splits, or None if they don't.
-    top: str | None = None
+    read: Callable[[], Iterator[Batch]]
     split_name: SplitName | None = None
 
+    @property
+    def name(self) -> str:
+        return printable_path(self.path)
+
     def batches(self) -> Iterator[Batch]:
-        for batch in self._read():
+        for batch in self.read():
             yield dataclasses.replace(batch, split_name=self.split_name)
-
-    def _read(self) -> Iterator[Batch]:
-        if self.path.is_dir():
-            yield from read_folder(self.path, self.exclusions, self.top, self.split_name)
-        elif format_of(self.path) == ".parquet":
-            from .parquet import read_parquet  # pyarrow takes a while to import
-
-            yield from read_parquet(self.path)
-        else:
-            read = read_table if format_of(self.path) in TABLE_FORMATS else read_json_rows
-            with open_source(self.path) as file:
-                yield from read(self.path, file, self.columns)
 
 
 @dataclass
 class Found:
-    sources: list[Source]
+    sources: list[Source] = field(default_factory=list)
     #: The files of the named folders that are neither data nor media, and those that the user skips.
-    unread: list[str]
-    #: The named folders that have media beside their files of rows. Only the rows can tell which are read.
-    media_folders: list[Path]
-    exclusions: Exclusions
+    unread: list[str] = field(default_factory=list)
+    #: The folders and archives that have media beside files of rows. Only the rows can tell which are read.
+    media_folders: list[Folder] = field(default_factory=list)
 
     def media_beside_rows(self) -> Iterator[str]:
         for folder in self.media_folders:
-            for listing in listings(folder, self.exclusions):
-                yield from _paths(listing, [file.name for file in listing.media])
+            for listing in folder.listings():
+                yield from listing.paths(file.name for file in listing.media)
 
 
-def find_sources(given: Paths, *, columns: Collection[str], ignore: Collection[Path] = ()) -> list[Source]:
+def find_sources(
+    given: Paths, *, columns: Collection[str], ignore: Collection[ReadablePath] = ()
+) -> list[Source]:
     return discover(given, columns, Exclusions(ignore), named_splits=False).sources
 
 
@@ -80,67 +71,30 @@ def discover(
 ) -> Found:
     """The sources in the order given, each once. Folders and globs are sorted.
 
+    `columns` are the lower-case names by which a table's header is recognised. With None, any will do.
     It raises if a folder holds a file that looks like data and wouldn't be read.
     """
-    names = [given] if isinstance(given, str | os.PathLike) else given
-    paths = [path for name in names for path in _expand(os.path.expanduser(name), exclusions)]
-    if not paths:
-        raise UserError("No source was given. Name a file, a folder or a glob.")
+    items = list(sort_out(given, exclusions.ignore))
+    if not items:
+        raise UserError("No source was given. Name a file, a folder or a glob, or give some rows.")
     # The names above the sources' common folder are the same for all, and may be anything.
-    top = (
-        os.path.commonpath([path if path.is_dir() else path.parent for path in paths])
-        if named_splits
-        else None
-    )
-    found = Found([], [], [], exclusions)
-    for path in dict.fromkeys(paths):
-        if path.is_dir():
-            _add_folder(found, path, columns, top)
-        else:
-            found.sources.append(_file_source(path, columns, exclusions, top))
+    folders = [item.path.parent if item.info else item.path for item in items if isinstance(item, NamedPath)]
+    levels = zip(*(str(folder).rstrip("/").split("/") for folder in folders), strict=False)
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    finder = _Finder(Found(), columns, exclusions, depth if named_splits else None)
+    seen = set()
+    for item in items:
+        if isinstance(item, NamedRows):
+            finder.add_rows(item)
+        elif item.path not in seen:
+            seen.add(item.path)
+            if item.info:
+                finder.add_file(item.path, item.info)
+            else:
+                finder.add_folder(item.path)
+    found = finder.found
     found.sources = list({(source.path, source.split_name): source for source in found.sources}.values())
     return found
-
-
-def _expand(name: str, exclusions: Exclusions) -> list[Path]:
-    if os.path.exists(name):
-        return [Path(os.path.abspath(name))]
-    found = sorted(glob.glob(name, recursive=True), key=natural_order)
-    matches = [Path(os.path.abspath(match)) for match in found]
-    matches = [
-        path for path in matches if not (path in exclusions.ignore or path.parent in exclusions.ignore)
-    ]
-    if not matches:
-        remedy = "Download it first." if "://" in name else "Check the path."
-        raise UserError(f"{name}: no such file or folder. {remedy}")
-    return matches
-
-
-def _add_folder(found: Found, folder: Path, columns: Collection[str] | None, top: str | None) -> None:
-    """Its files of rows or, if it has none, its media files."""
-    row_files: list[str] = []
-    unreadable: list[str] = []
-    has_media = False
-    sidecars: list[str] = []
-    for listing in listings(folder, found.exclusions):
-        row_files += _paths(listing, listing.rows)
-        unreadable += _paths(listing, listing.unreadable)
-        found.unread += _paths(listing, listing.others)
-        sidecars += _paths(listing, listing.sidecars[: _NAMED_IN_MESSAGE + 1 - len(sidecars)])
-        has_media = has_media or bool(listing.media)
-    if unreadable:
-        raise passed_over(unreadable, "look like data or media, but aren't in a format that is read here")
-    if row_files and sidecars:
-        raise passed_over(
-            sidecars, f"describe media files, but the folder's rows are read from {row_files[0]}"
-        )
-    if row_files:
-        found.sources += [_file_source(Path(path), columns, found.exclusions, top) for path in row_files]
-        found.media_folders += [folder] * has_media
-    elif has_media:
-        found.sources += _media_sources(folder, columns, found.exclusions, top)
-    else:
-        raise UserError(f"{folder} holds no {', '.join(ROW_FORMATS)} or media file. Check the path.")
 
 
 def passed_over(paths: list[str], why: str) -> UserError:
@@ -153,41 +107,90 @@ def passed_over(paths: list[str], why: str) -> UserError:
     )
 
 
-def _paths(listing: Listing, names: Iterable[str]) -> list[str]:
-    return [os.path.join(listing.parent, name) for name in names]
+@dataclass(frozen=True)
+class _Finder:
+    found: Found
+    columns: Collection[str] | None
+    exclusions: Exclusions
+    #: How many names at the start of a path say nothing about its split. None if no name does.
+    depth: int | None
 
-
-def _media_sources(
-    folder: Path, columns: Collection[str] | None, exclusions: Exclusions, top: str | None
-) -> list[Source]:
-    counts: Counter[SplitName | None] = Counter()
-    digests = defaultdict[SplitName | None, "hashlib._Hash"](hashlib.sha256)
-    for listing in listings(folder, exclusions):
-        split = split_of_folder(listing.parent, top)
-        for file in listing.media:
-            counts[split] += 1
-            stamps = [(path, _stamp(os.lstat(path))) for path in _paths(listing, filter(None, file))]
-            digests[split].update(ascii(stamps).encode())
-    return [
-        Source(folder, count, digests[split].hexdigest(), columns, exclusions, top, split)
-        for split, count in counts.items()
-    ]
-
-
-def _file_source(
-    path: Path, columns: Collection[str] | None, exclusions: Exclusions, top: str | None
-) -> Source:
-    if not path.is_file():
-        raise UserError(f"{path} is not a regular file, and a restart must read it again. Save it to one.")
-    if format_of(path) not in ROW_FORMATS or (is_compressed(path) and format_of(path) == ".parquet"):
-        raise UserError(
-            f"{path}: the name must end in one of {', '.join(ROW_FORMATS)}, with .gz after any but the last. "
-            "For images or audio clips, name their folder."
+    def add_rows(self, item: NamedRows) -> None:
+        """The rows get a place in the working folder, since that is where their media paths start."""
+        number = sum(source.path.name.startswith(IN_MEMORY) for source in self.found.sources)
+        name = " ".join(
+            filter(None, [IN_MEMORY, str(number + 1) if number else "", item.name.replace("/", " ")])
         )
-    status = path.stat()
-    split = None if top is None else split_named(path.relative_to(top).parts)
-    return Source(path, status.st_size, _stamp(status), columns, exclusions, top, split)
+        path, rows = Path.cwd() / f"{name}>", given_rows(item.rows)
+        split = None if self.depth is None else split_named([item.name])
+        self.found.sources.append(Source(path, rows.size, rows.stamp, partial(rows.batches, path), split))
 
+    def add_file(self, path: ReadablePath, info: FileInfo) -> None:
+        require_known_format(path)
+        read = partial(read_file, path, self.columns)
+        self.found.sources.append(Source(path, info.size, info.stamp, read, self._split_of(path)))
 
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns"
+    def add_folder(self, path: ReadablePath) -> None:
+        """Its files of rows or, if it has none, its media files or, failing those too, its text files."""
+        folder = Folder(path, self.exclusions)
+        contents = folder.contents(sidecar_limit=_NAMED_IN_MESSAGE + 1)
+        is_all_text = not (contents.rows or contents.has_media)
+        rows = contents.texts if is_all_text else contents.rows
+        unreadable = contents.unreadable + ([] if is_all_text else list(map(str, contents.texts)))
+        unreadable += [
+            str(archive) for archive in contents.archives if not (rows and self._add_store(archive))
+        ]
+        if unreadable:
+            raise passed_over(unreadable, "look like data or media, but wouldn't be read from this folder")
+        if rows and contents.sidecars:
+            why = f"describe media files, but the folder's rows are read from {rows[0]}"
+            raise passed_over(contents.sidecars, why)
+        self.found.unread += contents.others
+        if rows:
+            for file in rows:
+                self.add_file(
+                    file,
+                    regular_file_info(file)
+                    if isinstance(file, Path)
+                    else folder.tree.info(file.parent, file.name),
+                )
+            self.found.media_folders += [folder] * contents.has_media
+        elif contents.has_media:
+            self._add_media(folder)
+        else:
+            raise UserError(f"{path} holds no {', '.join(ROW_FORMATS)}, .txt or media file. Check the path.")
+
+    def _add_store(self, archive: ReadablePath) -> bool:
+        """Whether an archive beside files of rows holds media for them, and nothing else of substance."""
+        if isinstance(archive, ArchivePath):
+            return False
+        folder = Folder(ArchivePath.top_of(archive), self.exclusions)  # type: ignore[arg-type]
+        try:
+            held = folder.contents(sidecar_limit=1)
+        except UserError:
+            return False
+        if not held.has_media or held.rows or held.texts or held.archives or held.unreadable or held.sidecars:
+            return False
+        self.found.unread += held.others
+        self.found.media_folders.append(folder)
+        return True
+
+    def _add_media(self, folder: Folder) -> None:
+        counts: Counter[SplitName | None] = Counter()
+        digests = defaultdict[SplitName | None, "hashlib._Hash"](hashlib.sha256)
+        for listing in folder.listings():
+            split = self._split_of(listing.parent)  # a media file's own name says nothing about its split
+            for file in listing.media:
+                counts[split] += 1
+                names = list(filter(None, file))
+                stamps = [folder.tree.info(listing.parent, name).stamp for name in names]
+                digests[split].update(ascii(list(zip(listing.paths(names), stamps, strict=True))).encode())
+        for split, count in counts.items():
+            read = partial(read_folder, folder, partial(self._is_in, split))
+            self.found.sources.append(Source(folder.tree.top, count, digests[split].hexdigest(), read, split))
+
+    def _split_of(self, path: ReadablePath) -> SplitName | None:
+        return None if self.depth is None else split_named(str(path).split("/")[self.depth :])
+
+    def _is_in(self, split: SplitName | None, path: ReadablePath) -> bool:
+        return self._split_of(path) == split

@@ -1,57 +1,69 @@
 """A folder of media files as rows. A .txt or .json file of the same name describes each."""
 
-import functools
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 from ..errors import DataError
 from ..media.file_names import kind_of
-from .batches import Batch, batches_of, not_utf8
+from ..storage import ReadablePath, StorageError, for_each_file
+from .batches import Batch, not_utf8
 from .json_lines import parse_json
-from .listings import Exclusions, MediaFile, listings
-from .splits import SplitName, split_named
+from .listings import Folder, MediaFile
 
 _NOMINAL_ROW_BYTES = 512
+_ROWS_IN_BATCH = 250
 
 
-def split_of_folder(parent: str, top: str | None) -> SplitName | None:
-    """By the names of the folders below `top`. A media file's own name says nothing about its split."""
-    return None if top is None else split_named(Path(parent).relative_to(top).parts)
+class _Item(NamedTuple):
+    parent: ReadablePath
+    file: MediaFile
+    #: The text of the files that describe it, by name, or why one can't be read.
+    texts: Mapping[str, str | DataError]
+
+    def text(self, name: str) -> str:
+        if isinstance(text := self.texts[name], DataError):
+            raise text
+        return text
 
 
-def read_folder(
-    folder: Path, exclusions: Exclusions, top: str | None, split: SplitName | None
-) -> Iterator[Batch]:
-    """The media files of `folder` that are in `split`."""
-    count = 0
-
-    def items() -> Iterator[tuple[int, int, Any]]:
-        nonlocal count
-        for listing in listings(folder, exclusions):
-            if listing.media and split_of_folder(listing.parent, top) == split:
-                for file in listing.media:
-                    count += 1
-                    yield count, _NOMINAL_ROW_BYTES, (listing.parent, file)
-
-    return batches_of(folder, items(), position=lambda: count, parse=functools.partial(_row, folder))
+def read_folder(folder: Folder, is_wanted: Callable[[ReadablePath], bool]) -> Iterator[Batch]:
+    """The media files in those subfolders that are wanted."""
+    listings = (listing for listing in folder.listings() if listing.media and is_wanted(listing.parent))
+    files = ((listing.parent, file) for listing in listings for file in listing.media)
+    top, done = folder.tree.top, 0
+    while some := list(islice(files, _ROWS_IN_BATCH)):
+        lines = range(done + 1, (done := done + len(some)) + 1)
+        size = _NOMINAL_ROW_BYTES * len(some)
+        yield Batch(top, lines, size, done, partial(_with_texts, some), partial(_row, str(top)))
 
 
-def _row(folder: Path, item: tuple[str, MediaFile]) -> dict[str, Any]:
-    parent, file = item
+def _with_texts(files: list[tuple[ReadablePath, MediaFile]]) -> list[_Item]:
+    """A whole batch's descriptions are read at once, so that in a bucket the requests overlap."""
+    names = dict.fromkeys((parent, name) for parent, file in files for name in file[1:] if name)
+    texts = dict(zip(names, for_each_file(_text, [parent / name for parent, name in names]), strict=True))
+    return [
+        _Item(parent, file, {name: texts[parent, name] for name in file[1:] if name})
+        for parent, file in files
+    ]
+
+
+def _row(folder: str, item: _Item) -> dict[str, Any]:
+    parent, file = str(item.parent), item.file
     path, stem = os.path.join(parent, file.name), file.name.rpartition(".")[0]
     name = os.path.join(parent, stem)[len(os.path.join(folder, "")) :]
     row: dict[str, Any] = {"id": os.fsencode(name).decode(errors="backslashreplace")}
-    row |= _described(os.path.join(parent, file.json)) if file.json else {"caption": None}
+    row |= (
+        _described(item.text(file.json), os.path.join(parent, file.json)) if file.json else {"caption": None}
+    )
     row[kind_of(file.name) or "file"] = path
     caption = None
     if file.caption:
-        caption = _text(os.path.join(parent, file.caption)).strip()
+        caption = item.text(file.caption).strip()
     elif file.transcripts:
-        lines = (
-            line.strip().partition(" ") for line in _text(os.path.join(parent, file.transcripts)).splitlines()
-        )
+        lines = (line.strip().partition(" ") for line in item.text(file.transcripts).splitlines())
         caption = next((text.strip() for clip, _, text in lines if clip == stem), None)
     if caption is not None:
         if row.get("caption") is not None and str(row["caption"]).strip() != caption:
@@ -60,9 +72,9 @@ def _row(folder: Path, item: tuple[str, MediaFile]) -> dict[str, Any]:
     return row
 
 
-def _described(path: str) -> dict[str, Any]:
+def _described(text: str, path: str) -> dict[str, Any]:
     try:
-        described = parse_json(_text(path).encode())
+        described = parse_json(text.encode())
     except DataError as error:
         raise error.at(path) from None
     if not isinstance(described, dict | list):
@@ -70,10 +82,12 @@ def _described(path: str) -> dict[str, Any]:
     return described if isinstance(described, dict) else {"messages": described}
 
 
-def _text(path: str) -> str:
+def _text(path: ReadablePath) -> str | DataError:
     try:
-        return Path(path).read_text("utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise not_utf8(error).at(path) from None
+        return not_utf8(error).at(str(path))
+    except StorageError:
+        raise
     except OSError as error:
-        raise DataError("unreadable_file", f"{path}: {error.strerror}.") from None
+        return DataError("unreadable_file", f"{path}: {error.strerror}.")

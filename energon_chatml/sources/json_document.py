@@ -1,6 +1,7 @@
 """JSON that isn't a row to a line: an array, {"data": [...]}, or indented objects one after another.
 
 The standard library's scanner finds each row's end in a sliding window, which gives true line numbers.
+ijson is quicker, but it tells no line, and NaN or one bad byte in a row would end the whole file.
 """
 
 import json
@@ -17,6 +18,18 @@ from .opening import OpenFile, format_of
 
 _ROW_LISTS = ("data", "rows", "records", "items", "examples", "instances")
 _ROW_LIST = re.compile(rf'"({"|".join(_ROW_LISTS)})"\s*:\s*\[\s*\{{', re.IGNORECASE)
+_ABOUT_THE_FILE = (
+    "info",
+    "meta",
+    "metadata",
+    "schema",
+    "features",
+    "license",
+    "licenses",
+    "description",
+    "version",
+)
+_WORDS_IN_PROSE = 7
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _LINE = re.compile(r"^[ \t]*\S.*", re.MULTILINE)
 _scan = json.JSONDecoder(strict=False).raw_decode
@@ -50,6 +63,12 @@ def _is_object_or_list(line: str) -> bool:
         return False
 
 
+def _looks_like_content(value: object) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(item, dict) or _looks_like_content(item) for item in value)
+    return isinstance(value, str) and len(value.split()) >= _WORDS_IN_PROSE
+
+
 class _Window:
     """The part of a text that is being read. It grows only to hold a row that is longer than it."""
 
@@ -77,20 +96,30 @@ class _Window:
 
     def _first_object(self) -> Iterator[tuple[int, str]]:
         """Either the holder of all the rows, too large to take whole, or just the first row."""
-        line, members, holds_rows = self.line, [], False
+        line, members, rows_name, content_name = self.line, [], None, None
         self._take("{")
         while not self._take("}"):
             name, name_text = self._value()
             if not self._take(":"):
                 raise self._broken("a colon is missing", self.at)
             if self._peek() == "[" and str(name).lower() in _ROW_LISTS:
-                holds_rows = True
-                yield from self._array()
+                rows_name = name
+                if content_name is None:
+                    yield from self._array()
             else:
-                members.append(f"{name_text}:{self._value()[1]}")
+                value, value_text = self._value()
+                members.append(f"{name_text}:{value_text}")
+                if str(name).lower() not in _ABOUT_THE_FILE and _looks_like_content(value):
+                    content_name = name
+            if rows_name is not None and content_name is not None:
+                raise UserError(
+                    f'{self.path}, line {line}: the list "{rows_name}" would be read as the rows, and '
+                    f'"{content_name}" beside it would be lost. Save the rows alone, as a list or as JSON '
+                    "Lines. If this object is itself one row, put [ and ] around it."
+                )
             self._take(",")
         self._take(",")
-        if not holds_rows:
+        if rows_name is None:
             yield line, "{" + ",".join(members) + "}"
 
     def _value(self) -> tuple[Any, str]:

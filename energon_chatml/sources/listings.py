@@ -3,24 +3,26 @@
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..media.file_names import is_media_name, kind_of, natural_order
+from ..media.file_names import is_media_name, kind_of
+from ..storage import ReadablePath
+from ..storage.archives import ARCHIVE_SUFFIXES
+from .formats import PLAIN_TEXT, ROW_FORMATS
 from .opening import COMPRESSIONS, format_of
+from .walking import Tree, is_hidden
 
-JSON_FORMATS = (".json", ".jsonl", ".ndjson")
-TABLE_FORMATS = (".csv", ".tsv")
-ROW_FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, ".parquet")
 _CAPTION_FORMATS = (".txt", ".caption", ".lab", ".normalized.txt")
-_OTHER_DATA = """.txt .caption .lab .arrow .feather .xlsx .xls .ods .xml .zip .tar .tgz .7z .rar .pkl
+_OTHER_DATA = """.txt .caption .lab .xls .ods .xml .zip .tar .tgz .7z .rar .pkl
     .pickle .npy .npz .h5 .hdf5 .tfrecord .tfrecords .avro .orc .sqlite .db .mdb .bin .pt .pdf
     .docx .srt .vtt .textgrid"""
 _DATA_FORMATS = frozenset((*ROW_FORMATS, *COMPRESSIONS, *_OTHER_DATA.split()))
 # Notes on a dataset, as people, Hugging Face, img2dataset and LibriSpeech write them.
 _NOTES = re.compile(
+    r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|"  # what `Dataset.map` leaves beside a saved dataset
     r"(dataset_infos?|dataset_dict|state|\d+_stats)\.json|"
     r"(readme|licen[cs]e|copying|notice|notes|changelog|citation|requirements|speakers|chapters|books)\.(txt|pdf)",
     re.IGNORECASE,
@@ -30,7 +32,7 @@ _OUR_JOURNAL = ".energon-chatml"
 
 class Exclusions(NamedTuple):
     #: The job's own output, which is no part of its input.
-    ignore: Collection[Path] = ()
+    ignore: Collection[ReadablePath] = ()
     #: Globs for the files that the user leaves out, matched against a name or the end of a path.
     skip: Collection[str] = ()
 
@@ -53,8 +55,11 @@ class MediaFile(NamedTuple):
 class Listing:
     """One folder's files by what they are, each in natural order."""
 
-    parent: str
+    parent: ReadablePath
     rows: list[str] = field(default_factory=list)
+    #: Text files that are neither captions nor notes.
+    texts: list[str] = field(default_factory=list)
+    archives: list[str] = field(default_factory=list)
     media: list[MediaFile] = field(default_factory=list)
     #: Files that look like data or media, and that we can't read.
     unreadable: list[str] = field(default_factory=list)
@@ -65,47 +70,58 @@ class Listing:
     def sidecars(self) -> list[str]:
         return list(dict.fromkeys(name for file in self.media for name in file[1:] if name))
 
-
-def walk(folder: Path, ignore: Collection[Path]) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Each folder with its subfolders and files, in an order that no file system changes.
-
-    The caller may remove subfolders from their list, and they are then left alone. So are hidden ones.
-    """
-    seen = {os.path.realpath(path) for path in ignore} - {os.path.realpath(folder)}
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders.sort(key=natural_order)
-        kept = [name for name in names if os.path.join(real, name) not in seen]
-        yield parent, folders, sorted(kept, key=natural_order)
-        folders[:] = [name for name in folders if not is_hidden(name)]
+    def paths(self, names: Iterable[str]) -> list[str]:
+        parent = str(self.parent)
+        return [os.path.join(parent, name) for name in names]
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
+@dataclass
+class Contents:
+    """The listings of a folder and its subfolders, added up."""
+
+    rows: list[ReadablePath] = field(default_factory=list)
+    texts: list[ReadablePath] = field(default_factory=list)
+    archives: list[ReadablePath] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    #: Only the first few.
+    sidecars: list[str] = field(default_factory=list)
+    has_media: bool = False
 
 
-def listings(folder: Path, exclusions: Exclusions) -> Iterator[Listing]:
-    for parent, folders, names in walk(folder, exclusions.ignore):
-        listing = Listing(parent)
-        if _OUR_JOURNAL in folders and parent != str(folder):  # the output of another job
-            folders.clear()
-            yield Listing(os.path.dirname(parent), others=[f"{os.path.basename(parent)}/"])
-            continue
-        listing.others += [f"{name}/" for name in folders if is_hidden(name) and name != _OUR_JOURNAL]
-        below, visible = os.path.relpath(parent, folder), list[str]()
-        for name in names:
-            is_skipped = exclusions.skip and exclusions.skips(os.path.join(below, name))
-            (listing.others if is_skipped or is_hidden(name) else visible).append(name)
-        _sort_into(listing, visible, folders)
-        yield listing
+class Folder:
+    """A folder or an archive that the user has named, less what is excluded."""
+
+    def __init__(self, path: ReadablePath, exclusions: Exclusions) -> None:
+        self.tree, self._exclusions = Tree(path, exclusions.ignore), exclusions
+
+    def listings(self) -> Iterator[Listing]:
+        top, exclusions = self.tree.top, self._exclusions
+        for parent, folders, names in self.tree.walk():
+            listing = Listing(parent)
+            if _OUR_JOURNAL in folders and parent != top:  # the output of another job
+                folders.clear()
+                yield Listing(parent.parent, others=[f"{parent.name}/"])
+                continue
+            listing.others += [f"{name}/" for name in folders if is_hidden(name) and name != _OUR_JOURNAL]
+            below, visible = str(parent)[len(str(top)) :].lstrip("/"), list[str]()
+            for name in names:
+                is_skipped = exclusions.skip and exclusions.skips(os.path.join(below, name))
+                (listing.others if is_skipped or is_hidden(name) else visible).append(name)
+            _sort_into(listing, visible, folders)
+            yield listing
+
+    def contents(self, *, sidecar_limit: int) -> Contents:
+        total = Contents()
+        for listing in self.listings():
+            total.rows += [listing.parent / name for name in listing.rows]
+            total.texts += [listing.parent / name for name in listing.texts]
+            total.archives += [listing.parent / name for name in listing.archives]
+            total.unreadable += listing.paths(listing.unreadable)
+            total.others += listing.paths(listing.others)
+            total.sidecars += listing.paths(listing.sidecars[: sidecar_limit - len(total.sidecars)])
+            total.has_media |= bool(listing.media)
+        return total
 
 
 def _sort_into(listing: Listing, names: list[str], folders: list[str]) -> None:
@@ -132,6 +148,10 @@ def _sort_into(listing: Listing, names: list[str], folders: list[str]) -> None:
             listing.others.append(name)
         elif file_format in ROW_FORMATS:
             listing.rows.append(name)
+        elif file_format == PLAIN_TEXT:
+            listing.texts.append(name)
+        elif name.lower().endswith(ARCHIVE_SUFFIXES):
+            listing.archives.append(name)
         elif is_media_name(name) or not _DATA_FORMATS.isdisjoint(Path(name.lower()).suffixes):
             listing.unreadable.append(name)
         else:

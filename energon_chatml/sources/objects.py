@@ -52,8 +52,10 @@ def given_rows(rows: Iterable[object]) -> GivenRows:
     if hasattr(rows, "__arrow_c_stream__"):  # pandas, Polars and pyarrow, which iterate over columns
         import pyarrow
 
+        from .arrow import rows_of
+
         stream = pyarrow.RecordBatchReader.from_stream(rows)
-        return _CopiedRows(row for records in stream for row in records.to_pylist())
+        return _CopiedRows(row for records in stream for row in rows_of(records))
     return _CopiedRows(rows)
 
 
@@ -106,6 +108,8 @@ class _CopiedRows:
 
 def _encode(row: object) -> bytes:
     try:
+        if isinstance(row, DataError):
+            raise row
         try:
             return msgspec.msgpack.encode(row)
         except TypeError:

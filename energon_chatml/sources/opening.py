@@ -38,9 +38,6 @@ def is_compressed(path: ReadablePath) -> bool:
     return path.suffix.lower() in _DECOMPRESSORS
 
 
-is_gzipped = is_compressed
-
-
 def format_of(path: ReadablePath) -> str:
     """The suffix that names the format, in lower case: ".jsonl" for "a.JSONL.gz"."""
     return PurePosixPath(path.stem if is_compressed(path) else path.name).suffix.lower()

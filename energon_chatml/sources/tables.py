@@ -5,15 +5,15 @@ import csv
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import DataError, UserError
+from ..storage import ReadablePath
 from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, not_utf8, row_too_long
 from .cells import cell_value
 from .opening import OpenFile, format_of
 
-_MAX_LINES_ABOVE_HEADER = 20
+MAX_LINES_ABOVE_HEADER = 20
 
 
 class _Layout(NamedTuple):
@@ -23,11 +23,11 @@ class _Layout(NamedTuple):
     width: int
 
 
-def read_table(path: Path, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
+def read_table(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
     """`columns` are the lower-case names by which the header is recognised. With None, any will do."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = _lines(path, file)
-    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER + 1))
+    top = list(islice(lines, MAX_LINES_ABOVE_HEADER + 1))
     if not any(line.strip() for line in top):
         return iter(())
     above, separator = _find_header(path, top, columns)
@@ -57,7 +57,7 @@ def _repeats(names: list[str], cells: list[str]) -> bool:
     return [cell.strip('\ufeff" ').lower() for cell in cells] == names
 
 
-def _lines(path: Path, file: OpenFile) -> Iterator[str]:
+def _lines(path: ReadablePath, file: OpenFile) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.text.readline(MAX_ROW_BYTES), ""), 1):
         if len(line) == MAX_ROW_BYTES:
             raise row_too_long(path, number)
@@ -71,23 +71,31 @@ def _names(line: str, separator: str) -> list[str]:
     ]
 
 
-def _find_header(path: Path, top: list[str], columns: Collection[str] | None) -> tuple[int, str]:
+def _find_header(path: ReadablePath, top: list[str], columns: Collection[str] | None) -> tuple[int, str]:
     """The first line, and the separator, that give the most known names."""
     separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
 
-    def merit(place: tuple[int, str]) -> tuple[int, bool]:
+    def merit(place: tuple[int, str]) -> tuple[int, bool, bool]:
         names = _names(top[place[0]], place[1])
-        if columns is None:
-            return 1, sum(map(bool, names)) > 1
-        return min(len(set(names).intersection(columns)), 2), len(names) > 1  # a title may be "Captions"
+        return *header_merit(names, columns), columns is not None and len(names) > 1
 
     best = max(product(range(len(top)), separators), key=merit)
     if not merit(best)[0]:
-        raise UserError(
-            f"{path}: no header with a known column; the file starts with {top[0][:200]!r}. Add a header "
-            "line, or name its columns with --column (in convert) or --json-keys (in tokenize)."
-        )
+        raise no_header(path, top[0])
     return best
+
+
+def header_merit(names: list[str], columns: Collection[str] | None) -> tuple[int, bool]:
+    """The larger, the likelier that these cells are the header. It starts with 0 if they can't be."""
+    has_several = sum(map(bool, names)) > 1  # a title may be "Captions"
+    return 1 if columns is None else min(len(set(names).intersection(columns)), 2), has_several
+
+
+def no_header(path: ReadablePath, first_line: str) -> UserError:
+    return UserError(
+        f"{path}: no header with a known column; it starts with {first_line[:200]!r}. Add a header line, or "
+        "name its columns with --column (in convert) or --json-keys (in tokenize)."
+    )
 
 
 def _records(

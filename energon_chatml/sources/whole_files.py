@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, UserError
+from ..storage import ReadablePath
 from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, row_too_long
 from .json_document import read_json
 from .json_lines import parse_json
@@ -17,7 +17,7 @@ _PANDAS_SPLIT = re.compile(r'\s*\{\s*"columns"\s*:\s*\[[^\]]*\]\s*,\s*"(index|da
 Object = dict[str, Any]
 
 
-def read_json_rows(path: Path, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
+def read_json_rows(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
     """Like `read_json`, but if the file's only row is a table, that table's rows."""
     batches: Iterator[Batch]
     if _PANDAS_SPLIT.match(file.head):  # its "data" would pass for a list of rows
@@ -37,7 +37,7 @@ def read_json_rows(path: Path, file: OpenFile, columns: Collection[str] | None) 
     return batches
 
 
-def _parsed(path: Path, text: bytes) -> object:
+def _parsed(path: ReadablePath, text: bytes) -> object:
     try:
         return parse_json(text)
     except DataError as error:
@@ -54,7 +54,7 @@ def _only_row(batches: list[Batch]) -> object:
         return None
 
 
-def _refuse_list_of_datasets(path: Path, whole: Object) -> None:
+def _refuse_list_of_datasets(path: ReadablePath, whole: Object) -> None:
     if all(isinstance(entry, dict) and {"root", "annotation"} <= entry.keys() for entry in whole.values()):
         first = next(iter(whole.values()))
         raise UserError(

@@ -74,6 +74,11 @@ def energon_name(name: object) -> str:
     return f"msc://{client.profile}/{key}"
 
 
+def printable_path(path: object) -> str:
+    """As text that JSON can hold, although a file's name may have bytes that aren't UTF-8."""
+    return os.fsencode(str(path)).decode(errors="backslashreplace")
+
+
 def read_range(path: ReadablePath, start: int, size: int) -> bytes:
     """In one request. As from any file, the result is shorter than `size` if the file ends first."""
     if isinstance(path, VirtualPath):
@@ -84,7 +89,7 @@ def read_range(path: ReadablePath, start: int, size: int) -> bytes:
 
 
 def file_info(path: ReadablePath) -> FileInfo:
-    return path.info() if isinstance(path, VirtualPath) else _local_info(path.stat())
+    return path.info() if isinstance(path, VirtualPath) else local_info(path.stat())
 
 
 def list_files(folder: ReadablePath, *, recursive: bool = False) -> dict[str, FileInfo]:
@@ -155,5 +160,5 @@ def naming(path: AnyPath) -> Iterator[None]:
         raise
 
 
-def _local_info(status: os.stat_result) -> FileInfo:
+def local_info(status: os.stat_result) -> FileInfo:
     return FileInfo(status.st_size, f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns")

@@ -134,7 +134,10 @@ def test_a_stray_quote_swallows_no_rows(tmp_path):
         ("a.csv", b"a.jpg,a cat\n", "no header with a known column"),
         ("a.csv", b"image,caption,Caption\n", r"repeats \['caption'\]"),
         ("a.parquet", b"PAR1 and no more", "can't be read as Parquet"),
-        ("a.xlsx", b"", "the name must end in one of"),
+        ("a.xls", b"", "the name must end in one of"),
+        ("a.tar.gz", b"", "can't be read in place"),
+        ("a.json", b'{"data": [{"a": 1}], "test": [{"a": 2}]}', '"test" beside it would be lost'),
+        ("a.json", b'{"task": ["Say in a word what it means"], "rows": [{"a": 1}]}', '"task" beside it'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,0 +1,52 @@
+"""Excel workbooks. Each sheet is a table, and gives the rows that saving it as CSV would give."""
+
+import datetime
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+
+from ..errors import UserError
+from ..storage import ReadablePath, file_info
+from .batches import Batch, already_parsed, batches_of
+from .tables import MAX_LINES_ABOVE_HEADER, header_merit, no_header, table_items
+
+
+def read_workbook(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:
+    """One sheet is in memory at a time. The format allows it about a million rows."""
+    size = file_info(path).size
+    try:
+        with path.open("rb") as file:
+            workbook = CalamineWorkbook.from_filelike(file)
+        names = [sheet.name for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        for number, name in enumerate(names, 1):
+            # A row's place names its sheet where there is a choice. Its folder stays the workbook's.
+            place = path.with_name(f"{path.name} (sheet {name.replace('/', ' ')})") if names[1:] else path
+            rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            yield from _read_sheet(place, rows, columns, size * number // len(names))
+    except CalamineError as error:
+        raise UserError(f"{path} can't be read as a workbook ({error}). Save it again as .xlsx.") from None
+
+
+def _read_sheet(
+    path: ReadablePath, rows: list[list], columns: Collection[str] | None, position: int
+) -> Iterator[Batch]:
+    records = ((line, list(map(_as_text, row))) for line, row in enumerate(rows, 1))
+    filled = (record for record in records if any(map(str.strip, record[1])))
+    if not (top := list(islice(filled, MAX_LINES_ABOVE_HEADER + 1))):
+        return iter(())
+    headers = [[cell.strip().lower() for cell in cells] for _, cells in top]
+    best = max(range(len(top)), key=lambda place: header_merit(headers[place], columns))
+    if not header_merit(headers[best], columns)[0]:
+        raise no_header(path, ", ".join(filter(None, top[0][1])))
+    items = table_items(f"{path}, line {top[best][0]}", headers[best], chain(top[best + 1 :], filled), ",")
+    return batches_of(path, items, position=lambda: position, parse=already_parsed)
+
+
+def _as_text(value: object) -> str:
+    """Excel keeps every number as a float, and shows 15 digits of it."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e16 else f"{value:.15g}"
+    if isinstance(value, bool):
+        return str(value).upper()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
