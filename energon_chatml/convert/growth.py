@@ -74,7 +74,9 @@ class Growth:
             )
         ended = [first]
         for number in count(1):
-            if not (journal := journal_of(out, number)).has_ended():
+            journal = journal_of(out, number)
+            was_deleted = journal.rejects_path.is_file() and not journal.job()
+            if not (was_deleted or journal.has_ended()):
                 break
             ended.append(journal)
         return cls(out, notes["type"], ended, journal)

@@ -122,7 +122,7 @@ def test_named_files_go_to_their_splits(tmp_path):
     for name, questions in {"test": ["t"], "validation": ["old", "v"], "train": ["v", "new"]}.items():
         convert(write_jsonl(tmp_path / f"{name}.jsonl", map(chat, questions)), out, append=True, workers=1)
     for split, questions in {"test": ["t"], "val": ["v", "v"], "train": ["old", "old", "new"]}.items():
-        assert [s["json"]["conversations"][0]["value"] for s in stored_samples(out, split)] == questions
+        assert [s["json"]["conversations"][0]["content"] for s in stored_samples(out, split)] == questions
 
 
 def test_a_source_is_never_added_twice(tmp_path):
