@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 
 import pytest
@@ -25,3 +26,19 @@ def s3():
 
     with local_s3() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def short_then_long(tmp_path_factory):
+    """Converted from a file of 600 short chats and a file of 600 long ones."""
+    from energon_chatml.convert import convert
+
+    folder = tmp_path_factory.mktemp("sorted")
+    for name, words in (("short", 10), ("long", 350)):
+        rows = (
+            {"prompt": f"{name} {number}", "completion": " word" * (words + number % 40)}
+            for number in range(600)
+        )
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    convert([folder / "short.jsonl", folder / "long.jsonl"], folder / "chats", val=0, workers=1)
+    return folder / "chats"

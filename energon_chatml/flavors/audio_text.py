@@ -1,12 +1,12 @@
 """Audio clips with a text each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.energon import Sample
 
 from ..media.audio import AudioClip, as_recording
-from .factory import MediaWebdataset, Parts, caption_and_id, missing_part, only_item
+from .factory import MediaWebdataset, Parts, described, missing_part, only_item
 from .parts import AUDIO_PARTS
 
 
@@ -16,6 +16,8 @@ class AudioTextSample(Sample):
     waveform: Any
     sampling_rate: int
     text: str
+    #: The columns that `convert --keep` stored.
+    meta: dict[str, Any] = field(default_factory=dict)
 
 
 class AudioTextWebdataset(MediaWebdataset[AudioTextSample]):
@@ -23,12 +25,13 @@ class AudioTextWebdataset(MediaWebdataset[AudioTextSample]):
 
     __sample_type__ = AudioTextSample
     extensions = frozenset(("json", "txt", *AUDIO_PARTS))
+    optional_fields = ("meta",)
 
     def find_fields(self, parts: Parts) -> Parts:
-        text, _ = caption_and_id(parts)
+        text, _, meta = described(parts)
         if text is None:
             raise missing_part('.txt part, and no "text" or "caption" in a .json part')
-        return {"waveform": only_item(parts, AUDIO_PARTS, "audio clip"), "text": text}
+        return {"waveform": only_item(parts, AUDIO_PARTS, "audio clip"), "text": text, "meta": meta}
 
     def settle_fields(self, fields: Parts) -> Parts:
         audio = fields["waveform"]

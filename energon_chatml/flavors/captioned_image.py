@@ -1,11 +1,11 @@
 """Images with a caption each, or alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.energon import Sample
 
-from .factory import MediaWebdataset, Parts, caption_and_id, only_item
+from .factory import MediaWebdataset, Parts, described, only_item
 from .parts import IMAGE_PARTS
 
 
@@ -17,6 +17,8 @@ class CaptionedImageSample(Sample):
     caption: str | None = None
     #: The source row's own id, or else the sample's key.
     id: Any = None
+    #: The columns that `convert --keep` stored.
+    meta: dict[str, Any] = field(default_factory=dict)
 
 
 class CaptionedImageWebdataset(MediaWebdataset[CaptionedImageSample]):
@@ -24,11 +26,16 @@ class CaptionedImageWebdataset(MediaWebdataset[CaptionedImageSample]):
 
     __sample_type__ = CaptionedImageSample
     extensions = frozenset(("json", "txt", *IMAGE_PARTS))
-    optional_fields = ("caption", "id")
+    optional_fields = ("caption", "id", "meta")
 
     def find_fields(self, parts: Parts) -> Parts:
-        caption, row_id = caption_and_id(parts)
-        return {"image": only_item(parts, IMAGE_PARTS, "image"), "caption": caption, "id": row_id}
+        caption, row_id, meta = described(parts)
+        return {
+            "image": only_item(parts, IMAGE_PARTS, "image"),
+            "caption": caption,
+            "id": row_id,
+            "meta": meta,
+        }
 
     def settle_fields(self, fields: Parts) -> Parts:
         if fields.get("id") is None:

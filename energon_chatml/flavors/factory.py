@@ -1,7 +1,6 @@
 """What our three factories share: settings, optional parts, and errors that name the sample."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, ClassVar, Optional, Type, TypeVar  # noqa: UP035
@@ -13,7 +12,7 @@ from megatron.energon.epathlib import EPath
 from .._energon.names import DEFAULT_DECODER, FieldAccessError, field_access, split_field_access
 from .._energon.stock import decoded_fields, improve_reading
 from ..errors import DataError, UserError, place_of
-from ..media.nested import extension_of
+from ..media.file_names import extension_of, natural_order
 from .parts import HeaderDecoder, PartDecoder
 
 SampleT = TypeVar("SampleT", bound=Sample)
@@ -131,9 +130,7 @@ def missing_part(what: str) -> DataError:
 def parts_with(parts: Parts, extensions: Collection[str]) -> list[str]:
     """The names of the parts with one of `extensions`, with 2.jpg before 10.jpg."""
     names = [name for name in parts if extension_of(name) in extensions]
-    if len(names) > 1:
-        names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
-    return names
+    return sorted(names, key=natural_order) if len(names) > 1 else names
 
 
 def only_item(parts: Parts, extensions: Collection[str], noun: str) -> Any:
@@ -155,8 +152,8 @@ def decode_utf8(data: bytes | str) -> str:
         raise DataError("damaged_part", f"the text is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
-def caption_and_id(parts: Parts) -> tuple[str | None, Any]:
-    """The text from a .txt part or from the JSON part, and the id from the JSON part."""
+def described(parts: Parts) -> tuple[str | None, Any, dict[str, Any]]:
+    """The text from a .txt part or from the JSON part, and the id and kept columns from the JSON part."""
     metadata: Any = {}
     for name in parts_with(parts, ("json",))[:1]:
         try:
@@ -171,4 +168,5 @@ def caption_and_id(parts: Parts) -> tuple[str | None, Any]:
     )
     if not isinstance(caption, str | None):
         raise DataError("damaged_part", f"the caption is {caption!r:.80}, but it must be one string.")
-    return caption, metadata.get("id")
+    meta = metadata.get("meta")
+    return caption, metadata.get("id"), meta if isinstance(meta, dict) else {}

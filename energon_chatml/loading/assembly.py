@@ -78,11 +78,12 @@ class BatchMaker:
         return [slots[row.start : row.stop] for row in rows.row_ranges()]
 
     def _make(self, planned: _PlannedBatch, stored: Iterator[bytes | None]) -> Any:
+        # All the text first, since decoding pixels pushes its code and tables out of the processor's cache.
+        items = iter([self._planned_item(slot, next(stored)) for slots in planned.rows for slot in slots])
         rows: list[list[Item]] = [[] for _ in range(self._run.schedule.shape.batch_size)]
         samples = []
         for row, slots in zip(rows, planned.rows, strict=False):
-            for slot in slots:
-                item = self._planned_item(slot, next(stored))
+            for slot, item in zip(slots, items, strict=False):
                 if (decoded := self._encoder.decoded(item, slot.seed)) is not None:
                     row.append(decoded)
                     samples.append(PlannedSample(slot.samples.dataset.name, item.__key__, *slot.lengths[1:]))

@@ -15,7 +15,7 @@ def identity_of(run: RunPlan) -> dict[str, str]:
     blend, steps = run.blend, run.schedule
     settings = dataclasses.asdict(blend.settings)
     if not blend.settings.pack:
-        del settings["packing_buffer_size"]
+        settings["packing_buffer_size"] = None
     settings["group_by_cost"] = steps.group_by_cost and (
         steps.shape.global_batch_size,
         steps.origin,
@@ -23,7 +23,7 @@ def identity_of(run: RunPlan) -> dict[str, str]:
     )
     settings["batch_size of a dataset in which only some images have captions"] = steps.plan.maker.one_kind_in
     identity = {"version of the planner": str(ORDER_VERSION), "number of datasets": str(len(blend.members))}
-    identity |= {name: repr(value) for name, value in settings.items() if value is not None}
+    identity |= {name: repr(value) for name, value in settings.items()}
     for described in blend.encoder_settings.values():
         identity |= {name: identity.get(name, value) for name, value in described.items()}
     for number, (member, totals) in enumerate(zip(blend.members, blend.totals, strict=True), 1):
@@ -43,14 +43,12 @@ def check_identity(saved: Mapping[str, str], run: RunPlan) -> None:
     if the tokens have changed too.
     """
     identity = identity_of(run)
-    changed = [name for name in identity | dict(saved) if saved.get(name) != identity.get(name)]
+    changed = [name for name, value in identity.items() if saved.get(name, value) != value]
     of_encoder = {name for described in run.blend.encoder_settings.values() for name in described}
-    harmless = {name for name in changed if name not in saved or name not in identity} & of_encoder
-    harmless |= {name for name in of_encoder if identity[name].startswith("#")}
-    if set(changed) <= harmless:
+    if all(name in of_encoder and identity[name].startswith("#") for name in changed):
         return
     causes = [name for name in changed if not name.startswith("tokens of")] or changed
-    changes = "; ".join(_change(name, saved.get(name), identity.get(name), run) for name in causes[:5])
+    changes = "; ".join(_change(name, saved[name], identity[name], run) for name in causes[:5])
     raise UserError(
         f"The loader state doesn't fit this run, and would repeat or skip data: {changes}. Resume with the same "
         "data and settings, or start the loader afresh with a new seed."
@@ -65,10 +63,10 @@ def require_format(state: Any) -> None:
         )
 
 
-def _change(name: str, before: str | None, now: str | None, run: RunPlan) -> str:
+def _change(name: str, before: str, now: str, run: RunPlan) -> str:
     noun, _, number = name.rpartition(" of dataset ")
-    if noun and int(number) <= len(run.blend.members):
+    if noun:
         name = f"{noun} of the dataset {run.blend.members[int(number) - 1].dataset.name}"
-    if f"{before}{now}".count("#"):
+    if before.startswith("#") or now.startswith("#"):
         return f"the {name} changed"
     return f"{name} was {before}, and is now {now}"

@@ -1,5 +1,6 @@
 """Digests of settings, users' functions included, that change whenever their behaviour might."""
 
+import copyreg
 import enum
 import functools
 import os
@@ -94,7 +95,8 @@ def _parts_of(value: object) -> list[object]:
     if isinstance(value, BaseCoreDatasetFactory):  # its shards count one by one, elsewhere
         return [type(value)]
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # a lock, an open file, or whatever else can't be pickled
         return [type(value)]
     if isinstance(reduced, str):

@@ -43,6 +43,11 @@ class PlannedLoader:
             steps = -(-self.plan.schedule.plan.rows_in(1) // shape.global_batch_size)
         return steps * shape.micro_batches
 
+    @property
+    def batches_left(self) -> int | None:
+        """How many more batches this rank gets, or None if the run is endless."""
+        return None if self.steps is None else max(len(self) - self._batch_number, 0)
+
     def __iter__(self) -> Iterator[Any]:
         if self._starts_afresh:
             self.seek(0)
@@ -155,7 +160,7 @@ class PlannedLoader:
             yield from self._format1.batches()
             self.seek(0)
             return
-        while self.steps is None or self._batch_number < len(self):
+        while self.batches_left != 0:
             if self._workers is None:
                 maker = BatchMaker(self.plan, self.rank)
                 self._workers = Workers(maker.batches, self._batch_number, self.num_workers)

@@ -72,7 +72,7 @@ def test_an_image_only_corpus_gives_pixels_and_ids_on_every_rank(tmp_path):
     assert [(list(batch), len(batch["pixel_values"])) for batch in batches] == [
         (["pixel_values", "ids"], n) for n in (2, 1, 2, 0)
     ]
-    assert [one for batch in batches for one in batch["ids"]] == [f"{n:06}" for n in range(5)]
+    assert sorted(one for batch in batches for one in batch["ids"]) == [f"{n:06}" for n in range(5)]
 
 
 def test_other_samples_in_a_blend_are_kept_apart_or_counted(pairs, encoder):

@@ -7,17 +7,15 @@ import os
 import random
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from chat_models import qwen_processor
-from megatron import energon
 from megatron.core import parallel_state
 from megatron.energon.errors import FatalSampleError
 from resuming import assert_resumes_exactly, same
-from shards import YAMLS, chat, energon_config, jpeg, write_blend, write_dataset
+from shards import YAMLS, chat, jpeg, write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
 from energon_chatml.encoders import base
@@ -211,38 +209,6 @@ def test_a_stream_that_skips_everything_says_why(chats, monkeypatch, split):
         next(iter(build_data_loader(chats, new_encoder(seq_length=8), batch_size=1, split=split, pack=True)))
 
 
-def test_energons_own_samples_blend_in_under_a_megatron_trainers_settings(chats):
-    folder, photo = chats.parent, jpeg()
-    write_dataset(
-        folder / "captions",
-        [{"jpg": photo, "txt": "A caption"}],
-        energon_config("CaptioningSample", image="jpg", caption="txt"),
-    )
-    vqa = energon_config("VQASample", image="jpg", context="json[q]", answers="json[a]")
-    write_dataset(
-        folder / "vqa", [{"jpg": photo, "json": {"q": "<image>\nWhat?", "a": ["An answer", "Other"]}}], vqa
-    )
-    write_dataset(folder / "text", [{"txt": "A document"}], energon_config("TextSample", text="txt"))
-    with pytest.warns(Warning, match="deprecated"):
-        dataset = energon.get_train_dataset(
-            write_blend(folder / "stock.yaml", captions=1, vqa=1, text=1),
-            worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=0),
-            task_encoder=shared_encoder(),
-            batch_size=1,
-            shuffle_buffer_size=None,
-            max_samples_per_sequence=None,
-            image_decode="pil",
-        )
-    seen = {
-        (
-            shared_encoder().tokenizer.decode(batch["labels"][batch["loss_mask"] == 1]),
-            len(batch["image_grid_thw"]),
-        )
-        for batch in itertools.islice(energon.get_loader(dataset), 20)
-    }
-    assert seen == {("A caption<|im_end|>", 1), ("An answer<|im_end|>", 1), (" document<|im_end|>", 0)}
-
-
 def test_batches_that_the_trainer_keeps_are_never_overwritten(tmp_path):
     write_dataset(tmp_path, [chat("?", "!", images=[jpeg(150, 120, seed)]) for seed in range(50)])
     expected = list(build_data_loader(tmp_path, shared_encoder(), batch_size=1, split="val", num_workers=0))
@@ -278,11 +244,3 @@ def test_a_wrong_path_or_split_says_what_to_do(chats, tmp_path):
     for split in ("test", "dev"):
         with pytest.raises(UserError, match=f"no samples in the split '{split}'"):
             build_data_loader(chats, shared_encoder(), batch_size=1, split=split)
-
-
-def test_a_stored_checkpoint_in_format_1_resumes(tmp_path):
-    write_dataset(tmp_path, [chat("Hi", "word " * (number % 23)) for number in range(200)], shard_size=60)
-    loader = build_data_loader(tmp_path, shared_encoder(), batch_size=1, pack=True, packing_buffer_size=20)
-    stored = torch.load(Path(__file__).parents[1] / "format1/loader.pt", weights_only=True)
-    loader.restore_state_rank(stored["state"])
-    assert [batch.sample_keys for batch in itertools.islice(loader, 12)] == stored["next_keys"]

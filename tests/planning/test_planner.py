@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from mixes import MODELS, busy_share, lognormal, plan_of, records, vision_mix
+from mixes import MODELS, lognormal, plan_of, records, vision_mix
 
 from energon_chatml.planning.cost import CostModel
 from energon_chatml.planning.plan import Plan
@@ -163,8 +163,8 @@ def test_nothing_drifts_in_sorted_data():
 def test_ranks_are_busy(capacity):
     plan = plan_of(vision_mix(100_000, capacity), capacity=capacity)
     for model in MODELS:
-        four, two = (busy_share(Steps(plan, StepShape(64 * n, 1, 64), model), 64 // n) for n in (4, 2))
-        one = busy_share(Steps(plan, StepShape(64, 1, 64), model, group_by_cost=True), 64)
+        four, two = (Steps(plan, StepShape(64 * n, 1, 64), model).busy_share(range(64 // n)) for n in (4, 2))
+        one = Steps(plan, StepShape(64, 1, 64), model, group_by_cost=True).busy_share(range(64))
         assert four >= 0.985 and two >= 0.93 and one >= 0.95
 
 

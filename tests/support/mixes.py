@@ -27,11 +27,19 @@ def lognormal(rng, median, sigma, count):
 def vision_mix(count, capacity, seed=0):
     """Chats, single images, pages, videos and long reasoning. Those that don't fit a row are left out."""
     rng = np.random.default_rng(seed)
-    chat, image, pages, video, reasoning = np.eye(5, dtype=bool)[rng.choice(5, count, p=[0.35, 0.42, 0.13, 0.05, 0.05])].T
+    chat, image, pages, video, reasoning = np.eye(5, dtype=bool)[
+        rng.choice(5, count, p=[0.35, 0.42, 0.13, 0.05, 0.05])
+    ].T
     text = np.select(
-        [chat, reasoning], [lognormal(rng, 600, 1, count), lognormal(rng, 8000, 0.6, count)], lognormal(rng, 250, 0.8, count)
+        [chat, reasoning],
+        [lognormal(rng, 600, 1, count), lognormal(rng, 8000, 0.6, count)],
+        lognormal(rng, 250, 0.8, count),
     )
-    each = np.select([image, pages], [rng.integers(250, 1301, count), rng.integers(1800, 4097, count)], rng.integers(120, 301, count))
+    each = np.select(
+        [image, pages],
+        [rng.integers(250, 1301, count), rng.integers(1800, 4097, count)],
+        rng.integers(120, 301, count),
+    )
     pictures = np.select([image, pages, video], [1, rng.integers(1, 4, count), rng.integers(8, 49, count)])
     table = records(text + each * pictures, 4 * each * pictures, pictures * (4.0 * each) ** 2)
     table = table[table["width"] <= capacity]
@@ -50,14 +58,8 @@ def plan_of(*tables, weights=None, repetitions=None, seed=0, epochs=None, first_
         for n, table in enumerate(tables)
     ]
     settings.setdefault("least_packed_items", 2000)
-    return Plan(window_maker(Lengths(np.concatenate(tables)), shares, seed=seed, **settings), epochs=epochs, first_epoch=first_epoch)
-
-
-def busy_share(steps, count):
-    mean = slowest = 0
-    for step in range(count):
-        rows = steps.rows(step)
-        costs = steps.costs(rows)
-        loads = [costs[np.concatenate(batches)].sum() for batches in steps.batches(rows)]
-        mean, slowest = mean + np.mean(loads), slowest + max(loads)
-    return mean / slowest
+    return Plan(
+        window_maker(Lengths(np.concatenate(tables)), shares, seed=seed, **settings),
+        epochs=epochs,
+        first_epoch=first_epoch,
+    )

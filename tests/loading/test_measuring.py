@@ -1,0 +1,194 @@
+"""Measuring once, and never trusting the cache wrongly."""
+
+import datetime
+import multiprocessing
+import os
+import re
+import shutil
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from chat_models import qwen_chat_tokenizer
+from megatron.energon.epathlib import EPath
+from planned import seen, text_encoder, write_chats
+from resuming import same
+from shards import chat, energon_config, write_dataset, write_tar
+
+from energon_chatml import ChatMLTaskEncoder, build_data_loader
+from energon_chatml.errors import UserError
+from energon_chatml.loading.fingerprints import fingerprint
+
+
+class Watched(ChatMLTaskEncoder):
+    """Writes down each sample that any process encodes."""
+
+    def __init__(self, log, seconds=0, **settings):
+        super().__init__(qwen_chat_tokenizer(), **{"seq_length": 256} | settings)
+        self._log, self._seconds = log, seconds
+        log.touch()
+
+    def encode(self, sample, origin):
+        with open(self._log, "a") as file:
+            print(os.environ.get("RANK", 0), origin.key, file=file)
+        time.sleep(self._seconds * (origin.key < "000010"))
+        return super().encode(sample, origin)
+
+    def encoded_since(self):
+        lines = self._log.read_text().splitlines()
+        self._log.write_text("")
+        return lines
+
+
+@pytest.fixture
+def build(tmp_path):
+    return lambda path, encoder, **settings: build_data_loader(
+        path,
+        encoder,
+        **{"batch_size": 4, "pack": True, "epochs": 1, "cache_dir": tmp_path / "cache"} | settings,
+    )
+
+
+def test_only_what_changed_is_measured_again(tmp_path, build):
+    data, encoder = write_chats(tmp_path / "data", range(1, 31), shard_size=10), Watched(tmp_path / "log")
+    files = sorted(data.rglob("*"))
+    build(data, encoder)
+    assert len(encoder.encoded_since()) == 30 and sorted(data.rglob("*")) == files
+    build(EPath(data), encoder, seed=3, batch_size=1)
+    build(shutil.copytree(data, tmp_path / "copy/data"), encoder)
+    assert not encoder.encoded_since()
+
+    shard = data / "shard-1.tar"
+    before = shard.stat()
+    write_tar(shard, [chat("Hi", " w o " * count) for count in range(11, 21)], 10)
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert shard.stat().st_size == before.st_size
+    loader = build(data, encoder)
+    assert len(encoder.encoded_since()) == 10 and len(seen(loader)) == 30
+
+    encoder.encoded_since()
+    build(data, Watched(tmp_path / "log", pad_multiple=8))
+    assert len(encoder.encoded_since()) == 30
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[:-20] + b"?" + data[-19:]],
+)
+def test_a_damaged_cache_is_made_again(tmp_path, build, damage):
+    book = {"json": {"text": " ".join(map(str, range(2000)))}}
+    data = write_dataset(tmp_path / "data", [book, *(chat("Hi", " word" * n) for n in range(1, 40))])
+    expected = list(build(data, text_encoder(), num_workers=0))
+    files = list((tmp_path / "cache").glob("*/*/*"))
+    assert {path.parents[1].name for path in files} >= {"lengths-1", "tables-1", "pieces-1"}
+    for path in files:
+        path.write_bytes(damage(path.read_bytes()))
+    assert same(list(build(data, text_encoder(), num_workers=0)), expected)
+
+
+def test_a_book_is_not_encoded_again_for_each_piece(tmp_path, build):
+    data = write_dataset(tmp_path / "data", [{"json": {"text": " ".join(map(str, range(3000)))}}])
+    encoder = Watched(tmp_path / "log")
+    assert (
+        len(list(build(data, encoder, batch_size=1, num_workers=0))) > 40
+        and len(encoder.encoded_since()) == 1
+    )
+    shutil.rmtree(tmp_path / "cache/pieces-1")  # as on a node that got its lengths from another
+    assert (
+        len(list(build(data, encoder, batch_size=1, num_workers=0))) > 40
+        and len(encoder.encoded_since()) == 1
+    )
+
+
+def test_a_dataset_swapped_during_the_run_is_an_error(tmp_path, build):
+    data = write_chats(tmp_path / "data", [20] * 10)
+    loader = build(data, text_encoder())
+    write_tar(data / "shard-0.tar", [chat("Hi", " word" * 21)] * 10)
+    with pytest.raises(
+        UserError,
+        match=r"planned with \d+ tokens, 21 of them trained, but \(data/shard-0.tar, key .*has changed",
+    ):
+        list(loader)
+
+
+def test_field_maps_of_the_same_shards_are_measured_apart(tmp_path, build):
+    data = write_dataset(
+        tmp_path / "data",
+        [{"txt": "One", "text": "Three more words"}],
+        energon_config("TextSample", text="txt"),
+    )
+    [[first]] = build(data, text_encoder(), batch_size=1).plan.step(0)
+    config = data / ".nv-meta/dataset.yaml"
+    config.write_text(config.read_text().replace("text: txt", "text: text"))
+    [[second]] = build(data, text_encoder(), batch_size=1).plan.step(0)
+    assert (first.tokens, second.tokens) == (1, 3)
+
+
+def measure_as_rank(rank, data, folder, encoder, with_group):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank))
+    settings = {"rank": rank, "world_size": 3, "cache_dir": folder / "cache"}
+    if with_group:
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=3)
+        settings = {
+            "group": dist.new_group(timeout=datetime.timedelta(seconds=4)),
+            "cache_dir": folder / f"cache{rank}",
+        }
+    loader = build_data_loader(data, encoder, batch_size=1, pack=True, epochs=1, num_workers=0, **settings)
+    (folder / f"rank{rank}").write_text(str(loader.plan.step(0)))
+
+
+@pytest.mark.parametrize("with_group", [True, False])
+def test_ranks_share_the_measuring_and_no_collective_times_out(tmp_path, with_group):
+    """The first shard takes longer than the group's timeout. With a group, no rank sees another's cache."""
+    data, encoder = (
+        write_chats(tmp_path / "data", range(1, 61), shard_size=10),
+        Watched(tmp_path / "log", 0.6 if with_group else 0.1),
+    )
+    torch.multiprocessing.start_processes(
+        measure_as_rank, (data, tmp_path, encoder, with_group), 3, start_method="fork"
+    )
+    ranks, keys = zip(*map(str.split, encoder.encoded_since()), strict=True)
+    assert sorted(map(int, keys)) == list(range(60)) and len(set(ranks)) > 1
+    assert len({(tmp_path / f"rank{rank}").read_text() for rank in range(3)}) == 1
+
+
+def fail_as_rank(rank, data, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    settings = {"batch_size": 1, "group": dist.group.WORLD, "cache_dir": folder / f"cache{rank}"}
+    with pytest.raises(UserError, match="key 000003: the chat has"):
+        build_data_loader(data, text_encoder(on_overflow="error"), **settings)
+    build_data_loader(data, text_encoder(), **settings)
+    with pytest.raises(UserError, match="Rank 1 has other data or encoder settings"):
+        build_data_loader(data, text_encoder(256 << rank), **settings)
+
+
+def test_an_error_or_a_difference_on_one_rank_stops_them_all(tmp_path):
+    data = write_chats(tmp_path / "data", [1, 2, 3, 300], shard_size=2)
+    torch.multiprocessing.start_processes(fail_as_rank, (data, tmp_path), 2, start_method="fork")
+
+
+THRESHOLD = 3
+
+
+def test_a_fingerprint_follows_all_that_a_function_uses(monkeypatch):
+    def make(limit, pattern="a", default=1):
+        compiled = re.compile(pattern)
+        return lambda text, step=default: len(text) > limit + THRESHOLD and compiled.match(text)
+
+    class Step:
+        def __init__(self, words):
+            self.words, self.lock, self.itself = words, multiprocessing.Lock(), self
+
+    def digests():
+        functions = [make(1), make(2), make(1, "b"), make(1, default=2), lambda x: x + 1, lambda x: x - 1]
+        return [
+            fingerprint(one)
+            for one in (*functions, Step({"a", "b"}), Step({"a"}), torch.ones(2), torch.zeros(2))
+        ]
+
+    before = digests()
+    assert len(set(before)) == len(before) and digests() == before
+    monkeypatch.setitem(globals(), "THRESHOLD", 4)
+    assert fingerprint(make(1)) != before[0]
