@@ -1,4 +1,4 @@
-"""Datasets written in format 1 stay readable. tests/format1 must never be written again."""
+"""Datasets written in formats 1 and 2 stay readable. tests/format1 and format2 are never written again."""
 
 import json
 import shutil
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from converted import load
+
+from energon_chatml.conversation import Box, Conversation, Media, Turn, parse_stored
 
 FORMAT1 = Path(__file__).parent / "format1"
 
@@ -49,3 +51,35 @@ def test_captioned_images(stored):
 def test_audio(stored):
     [sample] = stored("audio-text")
     assert (sample.text, sample.sampling_rate, sample.waveform.shape[-1]) == ("A tone.", 8000, 800)
+
+
+def test_format_2(tmp_path):
+    dataset = shutil.copytree(FORMAT1.with_name("format2") / "chat", tmp_path / "chat")
+    assert json.loads((dataset / ".nv-meta" / "energon_chatml.json").read_text())["format"] == 2
+    samples = load(dataset)
+    found = [
+        parse_stored(
+            s.conversation, {Media.IMAGE: len(s.imgs), Media.VIDEO: len(s.videos), Media.AUDIO: len(s.audios)}
+        )
+        for s in samples
+    ]
+    ask, answer = Turn("user", ["Q"]), Turn("assistant", ["A"])
+    assert found == [
+        Conversation([ask, answer], id="plain"),
+        Conversation([ask, answer], rejected=[Turn("assistant", ["B"])], meta={"source": "forum"}),
+        Conversation([ask, answer], label=False),
+        Conversation([ask, Turn("assistant", ["no", "yes"], weight=0.5, part_weights=[0, 1])]),
+        Conversation(
+            [
+                Turn("user", [Media.IMAGE, "<ref-object>"], refs=["tile"]),
+                Turn("assistant", ["<bbox>"], boxes=[Box([1, 2, 3, 4])]),
+            ]
+        ),
+        Conversation(document=[Media.IMAGE, "A tile."]),
+        Conversation(
+            [Turn("user", [Media.VIDEO, "Q"]), answer], video_timestamps=[[0.0]], soundtracks={0: 0}
+        ),
+    ]
+    assert [colour(sample.imgs[0]) for sample in samples[4:6]] == [[0, 0, 1]] * 2
+    assert samples[6].audios[0].waveform.shape == (1, 800)
+    assert [json.loads(sample.conversation)["text"] for sample in load(dataset, "test")] == ["Held out."]

@@ -16,6 +16,7 @@ _SIZES = ("resized_width", "resized_height", "min_pixels", "max_pixels")
 OPTION_KEYS = frozenset(
     ("offset", "duration", "video_start", "video_end", "audio_start", "audio_end", "fps", "sample_fps")
 ) | {"use_audio_in_video", *_FRAME_COUNTS, *_SIZES}
+_OPTION_HOLDERS = frozenset(("chat_template_kwargs", "mm_processor_kwargs", "num_frames"))
 _MAX_STATED_FRAMES = 10_000
 _LOWEST_RECORDING_FPS = 12
 _KEYS = {kind: (f"{kind.value}s", kind.value) for kind in Media}
@@ -42,6 +43,8 @@ def media_of_row(reading: Reading, *, ids_name_files: bool) -> MediaUses:
     if ids_name_files and fields and not any(uses.values()):
         for kind, names in _ID_KEYS.items():
             uses[kind] = [MediaUse(file) for file in as_list(take(fields, *names))]
+    if not _OPTION_HOLDERS.isdisjoint(fields) and any(uses.values()):
+        _lift_options(fields)
     if not OPTION_KEYS.isdisjoint(fields):
         apply_row_options(fields, uses)
     return uses
@@ -118,6 +121,20 @@ def apply_row_options(fields: Fields, uses: MediaUses) -> None:
             untouched -= offered - set(options)
     for name in set(fields) - untouched:
         del fields[name]
+
+
+def _lift_options(fields: Fields) -> None:
+    """Bring the options that a row holds under other names to its top."""
+    # This may be the file's own number of frames. As a limit it is right either way.
+    if "max_frames" not in fields and str(fields.get("num_frames")).isdecimal():
+        fields["max_frames"] = min(int(fields.pop("num_frames")), _MAX_STATED_FRAMES)
+    for holder in ("chat_template_kwargs", "mm_processor_kwargs"):  # ms-swift's
+        if isinstance(settings := fields.get(holder), dict):
+            lifted = {name: settings[name] for name in OPTION_KEYS - fields.keys() if name in settings}
+            fields.update(lifted)
+            fields[holder] = {name: value for name, value in settings.items() if name not in lifted}
+            if not fields[holder]:
+                del fields[holder]
 
 
 def _is_recording_rate(fps: object) -> bool:

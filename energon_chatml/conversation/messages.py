@@ -94,13 +94,15 @@ def _add_typed_message(turns: list[Turn], role: str, fields: Fields, place: str,
 
 def _turns_of(spelling: str, content: Any, fields: Fields, place: str, reading: Reading) -> list[Turn]:
     turn = Turn(_ROLES[spelling], [])
+    if turn.role in ("user", "tool") and isinstance(content, list) and any(map(_is_tool_result, content)):
+        if take_weight(fields, place):
+            reading.note("the weight of a prompt")
+        return _split_tool_results(content, place, reading)
     _take_optional_fields(turn, fields, place, reading)
     if spelling in _CALL_ROLES:
         add_calls(turn, content, place, reading)
     elif turn.role == "tool" and not _is_text_or_parts(content):
         turn.parts.append(json.dumps(content, ensure_ascii=False, default=str))
-    elif isinstance(content, list) and any(map(_is_tool_result, content)):
-        return _split_tool_results(turn.role, content, place, reading)
     elif isinstance(content, list):
         add_parts(turn, content, place, reading)
     elif content is not None and content != "":
@@ -136,12 +138,12 @@ def _is_tool_result(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "tool_result"
 
 
-def _split_tool_results(role: str, parts: list[Any], place: str, reading: Reading) -> list[Turn]:
+def _split_tool_results(parts: list[Any], place: str, reading: Reading) -> list[Turn]:
     """Anthropic puts the results of calls among the parts of a user's message."""
     turns: list[Turn] = []
     for are_results, group in groupby(parts, _is_tool_result):
         if not are_results:
-            turns.append(Turn(role, []))
+            turns.append(Turn("user", []))
             add_parts(turns[-1], list(group), place, reading)
             continue
         for result in group:

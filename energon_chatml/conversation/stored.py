@@ -15,6 +15,9 @@ from .model import Box, Conversation, Media, ToolCall, Turn
 
 #: A null in the JSON. A field map can't leave a field out, so bridge.yaml falls back on this.
 ABSENT = "absent"
+#: Marks a chat with an answer that isn't trained. Bridge would train it, so bridge.yaml gives it this
+#: field in place of the conversation, and it refuses the sample.
+MASKED_TURNS = "masked_turns"
 NEWEST_FORMAT = 2
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 _Weight = Annotated[float, msgspec.Meta(ge=0)]
@@ -31,6 +34,8 @@ def as_stored(conversation: Conversation) -> dict[str, Any]:
         stored["document"] = Turn("assistant", conversation.document).to_openai(typed_parts=True)["content"]
     else:
         stored["turns" if is_misread else "conversations"] = [_message(turn) for turn in conversation.turns]
+        if not all(turn.weight or turn.role != "assistant" for turn in conversation.turns):
+            stored[MASKED_TURNS] = True
     if conversation.tools:
         stored["tools"] = conversation.tools
     if conversation.video_timestamps:
@@ -133,6 +138,7 @@ class _Stored(_Marks, forbid_unknown_fields=True):
     id: Any = None
     conversations: list[_Message] = []
     turns: list[_Message] = []
+    masked_turns: bool = False
     text: str | None = None
     document: list[_Part] = []
     tools: list[dict[str, Any]] = []

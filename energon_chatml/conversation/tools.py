@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import DataError
 from .model import Conversation, ToolCall, Turn
 from .reading import Reading
-from .values import as_list, as_text, fields_of, from_json, malformed, take
+from .values import as_list, as_text, fields_of, from_json, malformed, merged, take
 
 _CALL_BLOCK = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _RESULT_BLOCK = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
@@ -53,7 +53,7 @@ def add_calls(turn: Turn, calls: Any, place: str, reading: Reading) -> None:
         turn.reasoning = reasoning.strip("\n")
     for call in as_list(from_json(calls, place)):
         fields = fields_of(from_json(call, place), place)
-        fields |= fields_of(fields.pop("function", {}), place)
+        fields = merged(fields_of(fields.pop("function", {}), place), fields)
         fields.pop("type", None)
         name, call_id = take(fields, "name"), take(fields, "id", "call_id")
         arguments = take(fields, "arguments", "parameters", "args", "input")

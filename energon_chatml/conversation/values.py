@@ -32,12 +32,18 @@ def lower_case_names(value: dict[Any, Any]) -> Fields:
     fields = {str(name).strip().lower(): item for name, item in value.items()}
     if len(fields) == len(value):
         return fields
-    fields = {}
-    for name, item in value.items():  # "Text" beside "text" must not overwrite it
-        lower = str(name).strip().lower()
-        while fields.get(lower) is not None:
-            lower += "_2"
-        fields[lower] = item
+    return merged(*({str(name).strip().lower(): item} for name, item in value.items()))
+
+
+def merged(*objects: Fields) -> Fields:
+    """All their fields. One whose name is taken gets another, so that it is reported and not overwritten."""
+    fields: Fields = {}
+    for one in objects:
+        for name, item in one.items():
+            while fields.get(name) is not None and item is not None:
+                name += "_2"
+            if fields.get(name) is None:
+                fields[name] = item
     return fields
 
 

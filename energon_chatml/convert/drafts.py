@@ -18,6 +18,7 @@ from .transforms import Transform
 
 _MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
 _CAPTIONS = frozenset(CAPTIONS)
+_LISTS = ("options", "context", "image", "video", "audio")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
@@ -33,24 +34,29 @@ class Draft(NamedTuple):
 class UnknownContent(DataError):
     """A row has keys that look like content, and the user hasn't said what to do with them."""
 
-    def __init__(self, doubts: dict[str, tuple[Doubt, object]]) -> None:
-        self.doubts = doubts
-        super().__init__("unknown_content", " ".join(advice(doubts).values()))
+    def __init__(self, advice: dict[str, str]) -> None:
+        super().__init__("unknown_content", " ".join(advice.values()))
+        #: What the user can do, for each key or group of keys.
+        self.advice = advice
 
 
-def advice(doubts: dict[str, tuple[Doubt, object]]) -> dict[str, str]:
-    """What the user can do, for each key. Columns that each hold an option are taken together."""
-    options = ",".join(name for name, (doubt, _) in doubts.items() if doubt.ours == "options")
-    texts: dict[str, str] = {}
-    for key, (doubt, value) in doubts.items():
-        name = options if doubt.ours == "options" else key
-        use = f"map it (as in --column {doubt.ours}={name})"
-        if doubt.ours is None or "." in name:
-            use = "rewrite the row with --transform"
-        texts.setdefault(
-            name,
-            f'The key "{key}" {doubt.why}: {_SHORT.repr(value)}. You can {use}, store it beside the sample '
-            f"(--keep {name}), or leave it out (--ignore {name}).",
+def _advice(doubts: dict[str, tuple[Doubt, object]], fields: Fields) -> dict[str, str]:
+    """Columns that would be mapped to one list, such as a column for each option, are taken together."""
+    groups: dict[str, list[str]] = {}
+    for name, (doubt, _) in doubts.items():
+        is_listed = doubt.ours in _LISTS and "." not in name
+        groups.setdefault(f"={doubt.ours}" if is_listed else name, []).append(name)
+    texts = {}
+    for group in groups.values():
+        (doubt, value), names = doubts[group[0]], ",".join(group)
+        use = "rewrite the row with --transform"
+        if doubt.ours is not None and "." not in names:
+            ours = f"{doubt.ours}s" if fields.get(f"{doubt.ours}s") else doubt.ours
+            has_some = doubt.ours in _LISTS and fields.get(ours) and ours not in group
+            use = f"map it (as in --column {ours}={f'{ours},' * bool(has_some)}{names})"
+        texts[names] = (
+            f'The key "{group[0]}" {doubt.why}: {_SHORT.repr(value)}. You can {use}, store it beside the '
+            f"sample (--keep {names}), or leave it out (--ignore {names})."
         )
     return texts
 
@@ -88,9 +94,13 @@ class Drafter:
         else:
             conversation, uses = _parse_captioned(fields, unread, self.sample_type)
         conversation.meta = kept
-        return Draft(conversation, uses, self._account_for(unread, conversation, uses) if unread else set())
+        return Draft(
+            conversation, uses, self._account_for(unread, fields, conversation, uses) if unread else set()
+        )
 
-    def _account_for(self, unread: Unread, conversation: Conversation, uses: MediaUses) -> set[str]:
+    def _account_for(
+        self, unread: Unread, fields: Fields, conversation: Conversation, uses: MediaUses
+    ) -> set[str]:
         """Keep, leave out or refuse each key. An option may name "message.note" as "note" too."""
         keep, ignore = self.columns.keep, self.columns.ignore
         judge = Judge(conversation, uses, [name for name, _ in unread], is_chat=self.sample_type == "chat")
@@ -108,7 +118,7 @@ class Drafter:
             if not (is_empty or name in ignore or short in ignore) and (doubt := judge.doubt(name, value)):
                 doubts.setdefault(name, (doubt, value))
         if doubts:
-            raise UnknownContent(doubts)
+            raise UnknownContent(_advice(doubts, fields))
         return left_out
 
 

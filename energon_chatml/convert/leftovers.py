@@ -11,15 +11,13 @@ import msgspec
 
 from ..conversation import Conversation, Media
 from ..conversation.dialects import ROW_KEYS
+from ..conversation.dialects.chats import PASSAGES_OR_NAMES
 from ..conversation.media_uses import MediaUses
 from ..conversation.values import as_flag
 from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
 
-_TEXT_KEYS = ROW_KEYS - {"id", "label", "objects", "document", "article", "paragraph"} | {
-    "hint",
-    "explanation",
-}
+_TEXT_KEYS = ROW_KEYS - {"id", "label", "objects", *PASSAGES_OR_NAMES} | {"hint", "explanation"}
 #: What the name of a key suggests that it holds.
 _NAMES = {
     "text": "|".join(sorted(_TEXT_KEYS)),
@@ -28,18 +26,21 @@ _NAMES = {
     "letter": "[a-j]",
     "media": r"(image|img|photo|picture|screenshot|frame|video|audio|wav|speech)s?[ _]?"
     r"(name|id|file|path|url|\d+)?s?",
-    "flag": "(is_)?(train|trainable|correct)|(sample_)?weights?|"
+    "flag": "(is_)?(train|trainable|correct|good|desirable|preferred|accepted)|(sample_)?weights?|"
     ".*(train_detail|loss_scale|loss_weight|loss_mask)",
     "mask": "masked",
-    "verdict": "label",
+    "verdict": "labels?",
     "span": r"((audio|video|clip|segment)_?)?((start|begin|end|stop)(_?(time|sec|seconds|ms|s|frame))?|"
-    "offset)|timestamps?|span|segments?",
+    "offset)|.*timestamps?|span|segments?",
     # What is said about a row, and not in it. It may be longer than other values before we ask.
     "about": r"(.*_)?(licen[cs]es?|copyright|rights|citation|title|authors?|source|dataset|topic|"
     "subject|category|domain|tags|url|uri|key|status|sha256|hash|md5|exif|error_message|split|"
     "lang|language|date)|id",
 }
 _NAME_KINDS = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _NAMES.items()))
+_STEERS_A_TURN = re.compile(r"(message|part)\..*(train|learn|loss|mask|weight)")
+# A longer text with the address of an image is a web page, and not that image's caption.
+_MAX_CAPTION_CHARACTERS = 1000
 # What a model's template puts around a conversation.
 _TEMPLATE = re.compile(
     r"Below is an instruction that describes a task[^\n#]*?completes the request\.|<\|[^|<>]*\|>|</?\w+>|"
@@ -77,6 +78,10 @@ class Judge:
 
     def doubt(self, name: str, value: object) -> Doubt | None:
         kind = kind_of_name(name)
+        if _STEERS_A_TURN.match(name) or (
+            name in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)
+        ):
+            return Doubt("may say what is trained", None)
         if kind and (doubt := self._doubt_by_name(kind, name, value)):
             return doubt
         if isinstance(value, int | float):
@@ -106,13 +111,11 @@ class Judge:
         elif kind == "media" and not any(self.uses.values()) and isinstance(value, str | list):
             return Doubt("may name a media file", "image")
         elif kind == "span" and (self.uses[Media.VIDEO] or self.uses[Media.AUDIO]):
-            if isinstance(value, list) or not name.startswith("timestamp"):
+            if isinstance(value, list) or "timestamp" not in name:
                 edge = "end" if re.search("end|stop", name) else "start"
                 return Doubt("may mark a span", f"{'video' if self.uses[Media.VIDEO] else 'audio'}_{edge}")
         elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
-            return Doubt(
-                "may say what is trained", "label" if kind != "mask" and "weight" not in name else None
-            )
+            return Doubt("may say what is trained", _column_for_flag(kind, name))
         return None
 
     def _text_doubt(self, what: str) -> Doubt:
@@ -126,8 +129,10 @@ class Judge:
         if "\n" in text or not is_media_name(text.partition("?")[0] if is_url else text.strip()):
             return False
         files = [use.file for uses in self.uses.values() for use in uses]
-        if not files or is_url:  # beside a file, a URL says where it came from
-            return not files
+        if is_url:  # beside a file, it says where that came from
+            return not files and len(self.conversation.text or "") < _MAX_CAPTION_CHARACTERS
+        if not files:
+            return True
         if name.rpartition(".")[2] in (*FILE_NAMES, "id") and not any(
             isinstance(file, str) for file in files
         ):
@@ -164,6 +169,12 @@ def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
         is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|negative|no|false", value.lower())
         return not is_word if is_answered else value is False
     return (kind == "flag" and flag is not True) or (kind == "mask" and flag is not False)
+
+
+def _column_for_flag(kind: str, name: str) -> str | None:
+    if name.endswith("weight"):
+        return "loss_scale"
+    return "label" if kind == "flag" and not re.search("weight|loss|detail", name) else None
 
 
 def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator[tuple[str, str | bytes]]:

@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 import yaml
 
-from ..conversation.stored import ABSENT
+from ..conversation.stored import ABSENT, MASKED_TURNS
 from ..storage import AnyPath
 from .columns import SAMPLE_TYPES, SampleType
 from .fingerprints import KEPT, write_fingerprints
@@ -119,7 +119,11 @@ def _class(module: str, name: str) -> dict[str, str]:
 
 
 def _bridge_yaml() -> bytes:
-    fields = {"conversation": "json", "imgs": f"jpgs,json[{ABSENT}]", "videos": f"videos,json[{ABSENT}]"}
+    fields = {
+        "conversation": f"json[{MASKED_TURNS}],json",
+        "imgs": f"jpgs,json[{ABSENT}]",
+        "videos": f"videos,json[{ABSENT}]",
+    }
     return to_yaml({**_class(_BRIDGE_MODULE, "ChatMLWebdataset"), "field_map": fields})
 
 

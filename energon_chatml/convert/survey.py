@@ -11,7 +11,7 @@ from ..errors import DataError, UserError
 from ..sources import Batch, Found, Source
 from ..sources.discovery import passed_over
 from .columns import Columns, SampleType, type_of
-from .drafts import Draft, Drafter, UnknownContent, advice
+from .drafts import Draft, Drafter, UnknownContent
 from .transforms import Transform
 
 _SURVEYED_ROWS = 200
@@ -43,7 +43,7 @@ def survey(
         try:
             drafts += draft_of(row.value)
         except UnknownContent as error:
-            for name, text in advice(error.doubts).items():
+            for name, text in error.advice.items():
                 questions.setdefault(name, f"{row.place}: {text}")
         except (DataError, RecursionError):
             continue  # the job will reject it

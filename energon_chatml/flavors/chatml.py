@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from megatron.energon import Sample
 
-from ..conversation.values import from_json
+from ..conversation.values import fields_of, from_json
+from ..media.file_names import in_listed_order
 from ..media.nested import Frames
 from .factory import MediaWebdataset, Parts, decode_utf8, missing_part, parts_with
 from .parts import AUDIO_PARTS, IMAGE_PARTS, VIDEO_PARTS
@@ -39,7 +40,10 @@ class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
         fields: Parts = {"conversation": conversation}
         for name, extensions in (("imgs", IMAGE_PARTS), ("videos", VIDEO_PARTS), ("audios", AUDIO_PARTS)):
             fields[name] = []
-            for part in parts_with(parts, extensions):
+            found = parts_with(parts, extensions)
+            if len(found) > 1:
+                found = in_listed_order(found, _listed_files(conversation, name))
+            for part in found:
                 fields[name] += _as_list(parts[part])
         return fields
 
@@ -56,6 +60,14 @@ class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
             fields["videos"] = [list(video) for video in videos]
         fields["conversation"] = _as_json(fields.get("conversation"), extras)
         return fields
+
+
+def _listed_files(conversation: Any, field_name: str) -> object:
+    """What the sample's JSON lists under "images" or "image", or under the like for other media."""
+    row = from_json(decode_utf8(conversation), "the conversation")
+    fields = fields_of(row, "the conversation") if isinstance(row, dict) else {}
+    key = "images" if field_name == "imgs" else field_name
+    return fields.get(key) or fields.get(key.removesuffix("s"))
 
 
 def _as_list(media: Any) -> list[Any]:

@@ -14,7 +14,7 @@ EXTENSIONS: dict[MediaKind, tuple[str, ...]] = {
     "audio": ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "aif", "wma", "amr", "caf", "sph"),
 }
 #: Media that we can't decode. They are known so that no such file or name is passed over as something else.
-UNSUPPORTED_EXTENSIONS = ("jxl", "dng", "cr2", "nef", "dcm", "nii", "exr", "pcm", "mts")
+UNSUPPORTED_EXTENSIONS = ("jxl", "dng", "cr2", "nef", "dcm", "nii", "exr", "pcm")
 
 _KINDS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
 _DIGITS = re.compile("([0-9]+)")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from ..conversation.messages import is_messages
+from ..conversation.values import merged
 from ..errors import DataError, UserError
 from ..storage import ReadablePath
 from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, row_too_long
@@ -78,7 +80,7 @@ def _coco_captions(whole: Object, _columns: Collection[str]) -> list[Any] | None
         if image_id in by_id:
             captioned.add(image_id)
             # The names of the other sections, such as "licenses", go along so that they are reported.
-            rows.append(dict.fromkeys(whole, True) | by_id[image_id] | annotation)
+            rows.append(merged(annotation, by_id[image_id], dict.fromkeys(whole, True)))
         else:
             rows.append(DataError("missing_file", f'the image_id {image_id} is not in "images". Add it.'))
     bare = (image.get("file_name") for image_id, image in by_id.items() if image_id not in captioned)
@@ -102,6 +104,8 @@ def _object_of_objects(whole: Object, columns: Collection[str]) -> list[Any] | N
     if not all(isinstance(entry, dict) and entry for entry in whole.values()):
         return None
     inner = next(iter(whole.values()))
+    if is_messages(inner):
+        return None
     are_alike = all(entry.keys() == inner.keys() for entry in whole.values())
 
     def names_columns(names: Object) -> bool:

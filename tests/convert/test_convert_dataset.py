@@ -126,7 +126,7 @@ BRIDGE_SCRIPT = """
 import json, sys
 import transformers
 from bridge import import_bridge, qwen_vl_task_encoder_class
-from megatron.energon import WorkerConfig, get_loader, get_val_dataset, reraise_exception
+from megatron.energon import WorkerConfig, get_loader, get_val_dataset
 from qwen import qwen_tokenizer
 from importlib.metadata import distribution
 
@@ -136,8 +136,9 @@ processor = transformers.Qwen2_5_VLProcessor(
     transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor(),
     chat_template=distribution("trl").locate_file("trl/chat_templates/qwen2_5_vl.jinja").read_text(),
 )
-worker = WorkerConfig(rank=0, world_size=1, num_workers=0, global_error_handler=reraise_exception)
-for split in ("train", "val"):
+refuse = lambda error, *_: print("refused:", error)
+worker = WorkerConfig(rank=0, world_size=1, num_workers=0, global_error_handler=refuse)
+for split in ("train", "val", "test"):
     batches = get_val_dataset(
         sys.argv[1], split_part=split, batch_size=1, worker_config=worker,
         task_encoder=qwen_vl_task_encoder_class()(tokenizer, processor, min_pixels=784),
@@ -148,16 +149,26 @@ for split in ("train", "val"):
 """
 
 
-def test_bridges_own_encoder_reads_the_shards(dataset, tmp_path):
-    # In a process of its own, because importing Bridge changes Energon for good.
+def test_bridges_own_encoder_reads_the_shards_and_trains_no_bad_answer(dataset, tmp_path):
+    spans = [{"text": "Bad.", "train": False}, {"text": "Hello"}]
+    masked = {"from": "gpt", "value": "Bad.", "train": False}
+    good = [chat(label=True), chat(rejected_response="Bad.")]
+    bad = [chat(answer="Bad.", label=False), chat(answer=spans), chat(answer="Bad.", loss_scale=0.1)]
+    bad.append({"conversations": [chat()["conversations"][0], masked, *chat()["conversations"]]})
+    convert(write_jsonl(tmp_path / "judged.jsonl", good + bad), tmp_path / "judged", val=0)
     splits = {split: {"path": str(dataset), "dataset_config": "bridge.yaml"} for split in ("train", "val")}
+    splits["test"] = {"path": "judged", "dataset_config": "bridge.yaml", "split_part": "train"}
+    # In a process of its own, because importing Bridge changes Energon for good.
     command = [sys.executable, "-c", BRIDGE_SCRIPT, metadataset(tmp_path, splits)]
     result = subprocess.run(
         command, cwd=Path(__file__).parents[1] / "support", capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     batches = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
-    assert len(batches) == 32 and all(trained.startswith("Hello<|im_end|>") for _, trained in batches)
+    assert result.stdout.count("refused:") == len(bad) and not any("Bad." in text for text, _ in batches)
+    assert len(batches) == 32 + len(good) and all(
+        trained.startswith("Hello<|im_end|>") for _, trained in batches
+    )
     assert sum("<|image_pad|><|vision_end|>Picture" in text for text, _ in batches) == 30
     assert sum(text.count("<|vision_start|><|video_pad|>") for text, _ in batches) == 2
 

@@ -1,5 +1,6 @@
 """Rows with a list of messages, and the columns that may stand beside the turns of any chat."""
 
+from string import ascii_uppercase
 from typing import Any
 
 from ..messages import is_messages, parse_messages
@@ -11,8 +12,12 @@ from ..values import Fields, as_list, as_number, as_text, malformed, take
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation", "texts")
 ANSWERS = ("output", "completion", "response", "answer")
-PASSAGES = ("context", "contexts", "passage", "passages", "paragraph", "document", "article")
+#: These hold a passage, or just the name of one.
+PASSAGES_OR_NAMES = ("paragraph", "document", "documents", "article")
+PASSAGES = ("context", "contexts", "passage", "passages", *PASSAGES_OR_NAMES)
 _REASONINGS = ("reasoning", "reasoning_content", "thinking", "thought", "rationale", "cot", "complex_cot")
+# In Nemotron's rows and others', "reasoning" says how the answer was made.
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
 _ROW_WEIGHTS = ("loss_scale", "loss_weight")
 KEYS = (
@@ -71,7 +76,7 @@ def add_columns(conversation: Conversation, reading: Reading) -> None:
         if options := fields.pop("lettered_options", None):
             _add_options(prompts[-1], options, turns[-1])
     for name in _REASONINGS:
-        if str(fields.get(name)).lower() in ("on", "off", "true", "false"):  # Nemotron's switch
+        if name in fields and str(fields[name]).lower() in _SWITCHES:
             del fields[name]
             reading.note(name)
         elif name in fields and not conversation.rejected:
@@ -107,20 +112,29 @@ def _add_system(turns: list[Turn], system: Any, reading: Reading) -> None:
 def _add_passages(prompts: list[Turn], fields: Fields) -> None:
     for name in PASSAGES:
         texts = as_list(fields.get(name))
-        if texts and all(isinstance(text, str) for text in texts):
+        if not texts or not all(isinstance(text, str) for text in texts):
+            continue
+        if name not in PASSAGES_OR_NAMES or " " in texts[0] or not texts[0].isascii():
             del fields[name]
             new = [text for text in texts if not any(text in part for turn in prompts for part in turn.parts)]
             _append(prompts[0], "\n\n".join(new))
 
 
 def _add_options(prompt: Turn, options: Any, answer: Turn) -> None:
+    match options:
+        case {"text": list(listed), "label": list(labels)} if labels == list(ascii_uppercase[: len(listed)]):
+            options = listed  # as in ARC
+        case dict() if [str(name).upper() for name in options] == list(ascii_uppercase[: len(options)]):
+            options = [option or "" for option in options.values()]
     texts = [as_text(option, "an option") for option in as_list(options)]
     if not 2 <= len(texts) <= 26:
         raise malformed("the list of options", options, "it must hold 2 to 26 texts")
     if (given := "".join(answer.parts).strip()).isdigit():
         rule = "the options get letters, and a number may be an option or its place. Use --transform"
         raise malformed("the answer", given, rule)
-    _append(prompt, "\n".join(f"{chr(ord('A') + place)}. {text}" for place, text in enumerate(texts) if text))
+    _append(
+        prompt, "\n".join(f"{ascii_uppercase[place]}. {text}" for place, text in enumerate(texts) if text)
+    )
 
 
 def _append(turn: Turn, text: str) -> None:

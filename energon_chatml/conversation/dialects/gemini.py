@@ -6,7 +6,7 @@ from ...media.file_names import kind_of
 from ..messages import parse_messages
 from ..model import Conversation
 from ..reading import Reading
-from ..values import Fields, as_list, fields_of, malformed, take
+from ..values import Fields, as_list, fields_of, malformed, merged, take
 
 KEYS = ("contents", "systeminstruction", "system_instruction")
 
@@ -29,19 +29,19 @@ def parse_contents(reading: Reading) -> Conversation:
 def _message(content: object) -> Fields:
     fields = fields_of(content, 'an entry of "contents"')
     parts = [part if isinstance(part, str) else _part(part) for part in as_list(fields.pop("parts", None))]
-    return {"role": "user", **fields, "content": parts}
+    return {"role": "user"} | merged({"content": parts}, fields)
 
 
 def _part(part: object) -> Fields:
     fields = fields_of(part, "a part")
     if call := take(fields, "functioncall", "function_call"):
-        return {**fields, "type": "tool_call", "value": call}
+        return merged({"type": "tool_call", "value": call}, fields)
     if result := take(fields, "functionresponse", "function_response"):
-        fields |= fields_of(result, "a functionResponse")
+        fields = merged(fields_of(result, "a functionResponse"), fields)
         content, call_id = take(fields, "response"), take(fields, "id")
-        return {**fields, "type": "tool_result", "content": content, "tool_call_id": call_id}
+        return merged({"type": "tool_result", "content": content, "tool_call_id": call_id}, fields)
     if file := take(fields, "filedata", "file_data", "inlinedata", "inline_data"):
-        return _media_part(fields | fields_of(file, "a part's file"))
+        return _media_part(merged(fields_of(file, "a part's file"), fields))
     return {"type": "reasoning", **fields} if fields.pop("thought", False) else fields
 
 
@@ -51,8 +51,8 @@ def _media_part(fields: Fields) -> Fields:
     kind = str(media_type).partition("/")[0] if media_type else kind_of(file)
     if kind not in ("image", "video", "audio"):
         raise malformed("the mimeType of a part", media_type, "it must be that of an image, a video or audio")
-    fields |= fields_of(take(fields, "videometadata", "video_metadata") or {}, "videoMetadata")
+    fields = merged(fields_of(take(fields, "videometadata", "video_metadata") or {}, "videoMetadata"), fields)
     for edge in ("start", "end"):
         if (offset := take(fields, f"{edge}offset", f"{edge}_offset")) is not None:
             fields[f"{kind}_{edge}"] = offset.removesuffix("s") if isinstance(offset, str) else offset
-    return {**fields, "type": kind, "value": file}
+    return merged({"type": kind, kind: file}, fields)

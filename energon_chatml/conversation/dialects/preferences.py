@@ -39,6 +39,8 @@ def parse_chosen(reading: Reading) -> Conversation:
         prompt = parse_messages(take(fields, *MESSAGE_LISTS), reading)
         if prompt[-len(chosen) :] == chosen:
             del prompt[-len(chosen) :]
+        if not prompt or prompt[-1].role == "assistant":
+            raise _unpaired("the messages end with a third answer")
     elif fields.keys().isdisjoint(PROMPTS):
         raise DataError(
             "malformed_row",
@@ -71,8 +73,8 @@ def add_rejected(conversation: Conversation, reading: Reading) -> None:
     chosen = turns[start:]
     if any(turn.role == "user" or turn.media for turn in chosen + rejected):
         raise _unpaired("an answer holds media or a user turn")
-    if chosen == rejected or not any(turn.role == "assistant" for turn in rejected):
-        raise _unpaired("the rejected one is empty, or the same as the chosen one")
+    if chosen == rejected or not (chosen and any(turn.role == "assistant" for turn in rejected)):
+        raise _unpaired("one of them is missing, or they are the same")
     shared = next((place for place, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
     make_context(turns[: start + shared] + rejected[:shared])
     conversation.rejected = join_answers(rejected)
@@ -80,14 +82,17 @@ def add_rejected(conversation: Conversation, reading: Reading) -> None:
 
 def add_label(conversation: Conversation, fields: Fields) -> None:
     """A label judges the last answer. One that is no verdict, such as a topic, stays unread."""
-    for name in _LABELS:
-        value = fields.get(name)
+    if conversation.rejected or conversation.turns[-1].role != "assistant":
+        return
+    for name in (*_LABELS, "chosen", "rejected"):
+        if (value := fields.get(name)) is None:
+            continue
         verdict = _VERDICTS.get(value.strip().lower()) if isinstance(value, str) else None
         if verdict is None and str(value).strip().lower() not in ("yes", "no"):  # those may be the answer
             verdict = as_flag(value)
-        if verdict is not None and conversation.label is None and not conversation.rejected:
+        if verdict is not None and conversation.label in (None, is_good := verdict != (name == "rejected")):
             del fields[name]
-            conversation.label = verdict
+            conversation.label = is_good
             make_context(conversation.turns[: conversation.answer_start])
 
 
@@ -95,7 +100,8 @@ def _answer_key(fields: Fields, names: tuple[str, ...]) -> str | None:
     """The first of `names` that holds an answer, and not a flag."""
     for name in names:
         value = fields.get(name)
-        if value not in (None, "", []) and str(value).lower() not in ("true", "false"):
+        is_flag = isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false"))
+        if value not in (None, "", []) and not is_flag:
             return name
     return None
 
