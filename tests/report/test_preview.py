@@ -28,9 +28,10 @@ INSPECTION = """<iframe src="page.html"></iframe><script>onload = () => {
     sources: all("[src], [href]").map(node => (node.src || node.href).slice(0, 10)),
     packs: all(".pack").length,
     boxes: all(".box").map(box => {
-      const own = box.getBoundingClientRect(), image = box.parentNode.firstElementChild.getBoundingClientRect();
-      const sides = [own.left - image.left, own.top - image.top, own.right - image.left, own.bottom - image.top];
-      return [box.textContent, ...sides.map(side => Math.round(side * 140 / image.width))];
+      const own = box.getBoundingClientRect();
+      const {left, top, width} = box.parentNode.firstElementChild.getBoundingClientRect();
+      const sides = [own.left - left, own.top - top, own.right - left, own.bottom - top];
+      return [box.textContent, ...sides.map(side => Math.round(side * 140 / width))];
     }),
   }));
 }</script>"""

@@ -1,7 +1,5 @@
-"""Preference pairs beside TRL, and measuring plain chats beside ms-swift. Each side has one core."""
+"""Preference pairs beside TRL. Each side has one core."""
 
-import copy
-import json
 import os
 import pickle
 import random
@@ -17,14 +15,14 @@ os.environ.update(CI="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="
 import datasets
 import torch
 import transformers
-from bench_data import AROUND_VGA, chats, photographs, prose
+from bench_data import AROUND_VGA, photographs, prose
 from benchmarking import compare, report
 from chat_models import qwen_chat_tokenizer, qwen_processor
-from encoded import stored, turns
+from encoded import turns
 from shards import messages, write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, Conversation, Turn, build_data_loader
-from energon_chatml.conversation import Media, parse_stored
+from energon_chatml.conversation import Media
 
 BATCH_SIZE, SEQ_LENGTH = 8, 4096
 
@@ -100,42 +98,7 @@ def image_pairs(scratch: Path, count: int = 96) -> None:
         report(f"Image pairs, one epoch, {pixels}", *(count / one for one in seconds), "pairs/s", target=5)
 
 
-def measuring(scratch: Path) -> None:
-    from swift.model import get_processor
-    from swift.template import get_template
-
-    processor = qwen_processor()
-    processor.save_pretrained(scratch)
-    transformers.Qwen2_5_VLConfig().save_pretrained(scratch)
-    template = get_template(get_processor(str(scratch), model_type="qwen2_5_vl"), template_type="qwen2_5_vl")
-    template.set_mode("train")
-    encoder = ChatMLTaskEncoder(processor, seq_length=SEQ_LENGTH)
-    for what, made_up, target in (
-        ("text chats", chats(2000, words=100), 3),
-        ("image chats", chats(200, photos=photographs(AROUND_VGA, 16), images=1), 25),
-    ):
-        rows, samples = [], []
-        for parts in made_up:
-            images = pickle.loads(parts["jpgs"]) if "jpgs" in parts else []
-            rows.append(
-                {"messages": parts["json"]["conversations"], "images": [{"bytes": one} for one in images]}
-            )
-            samples.append(
-                stored(parse_stored(json.dumps(parts["json"]), {Media.IMAGE: len(images)}), images)
-            )
-        seconds = compare(
-            lambda rows=rows: [len(template.encode(copy.copy(row))["input_ids"]) for row in rows],
-            lambda samples=samples: [
-                encoder.size_of(item) for one in samples for item in encoder.items_of(one)
-            ],
-            rounds=2,
-        )
-        report(
-            f"Measuring {what}, in memory", *(len(rows) / one for one in seconds), "chats/s", target=target
-        )
-
-
-PARTS = {part.__name__: part for part in (text_pairs, image_pairs, measuring)}
+PARTS = {part.__name__: part for part in (text_pairs, image_pairs)}
 
 
 def main(names: Iterable[str] = PARTS) -> None:

@@ -51,6 +51,12 @@ def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:
     """The conversation, and its media in the order in which they appear in it."""
     if hasattr(sample, "conversation"):  # ours, or another project's ChatMLSample
         return _read_chat(sample)
+    conversation, media = _read_other_type(sample)
+    conversation.meta = dict(getattr(sample, "meta", None) or {})
+    return conversation, media
+
+
+def _read_other_type(sample: Any) -> tuple[Conversation, list[MediaItem]]:
     if isinstance(sample, TextSample):
         return Conversation(text=as_text(sample.text, "the text")), []
     if isinstance(sample, CaptioningSample | CaptionedImageSample):

@@ -54,7 +54,12 @@ def trl_rows(task, with_images):
             else {"completion": good, "label": n != 1}
         )
         rows.append(
-            {"prompt": messages(*prompt), **row, **({"images": [opened(IMAGES[n])]} if with_images else {})}
+            {
+                "number": n,
+                "prompt": messages(*prompt),
+                **row,
+                **({"images": [opened(IMAGES[n])]} if with_images else {}),
+            }
         )
     return datasets.Dataset.from_list(rows)
 
@@ -117,7 +122,7 @@ def test_losses_equal_trls(task, name, with_images, tmp_path):
     expected = trainer.compute_loss(model, theirs)
 
     encoder = ChatMLTaskEncoder(processor, seq_length=length, layout="hf", task=task)
-    samples = our_samples(task, with_images)
+    samples = [our_samples(task, with_images)[n] for n in trainer.train_dataset["number"]]  # TRL may shuffle
     unpacked = padded(encoder, *samples)
     for key in theirs.keys() - {"pixel_values"}:
         assert torch.equal(unpacked[key], theirs[key]), key
