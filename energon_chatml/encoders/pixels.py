@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..media.buffers import recycled
 from ..media.images import Picture
 
 Size = tuple[int, int]  # height and width
 
 _TORCH_MODES = {Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
-_PIXELS_IN_CACHE = 1 << 15
+_PIXELS_IN_CACHE = 1 << 16
 # Red, green and blue are the low three bytes of a 32-bit word that starts at a pixel.
-_CHANNEL_SCALES = np.array([1, 1 << 8, 1 << 16], np.int32).reshape(3, 1, 1, 1)
+_CHANNEL_SCALES = np.array([1, 1 << 8, 1 << 16], np.int32).reshape(3, 1)
 _CHANNEL_MASKS = 255 * _CHANNEL_SCALES
 
 
@@ -72,17 +73,20 @@ class PixelSettings:
         channel is its value times a power of two, which the mean and deviation absorb without rounding.
         """
         mean, std = (
-            values.numpy().reshape(3, 1, 1, 1) * _CHANNEL_SCALES.astype(np.float32)
+            values.numpy().reshape(3, 1) * _CHANNEL_SCALES.astype(np.float32)
             for values in (self._mean, self._std)
         )
         count, frames, area, _ = pixels.shape
         rows = max(1, _PIXELS_IN_CACHE // (frames * area))
+        scratch = recycled((3 * rows * frames * min(area, _PIXELS_IN_CACHE),), np.float32)
         for row, first in itertools.product(range(0, count, rows), range(0, area, _PIXELS_IN_CACHE)):
             piece = np.ascontiguousarray(pixels[row : row + rows, :, first : first + _PIXELS_IN_CACHE])
-            values = (_as_words(piece) & _CHANNEL_MASKS).astype(np.float32)
+            values = scratch[: piece.size].reshape(3, -1)
+            np.bitwise_and(_as_words(piece), _CHANNEL_MASKS, out=values, casting="unsafe")
             values -= mean
             values /= std
-            out[row : row + rows, :, :, first : first + _PIXELS_IN_CACHE] = values.swapaxes(0, 1)
+            planes = values.reshape(3, *piece.shape[:-1])
+            out[row : row + rows, :, :, first : first + _PIXELS_IN_CACHE] = planes.swapaxes(0, 1)
 
 
 def decoded_for(picture: Picture, size: Size | None) -> np.ndarray:
@@ -91,8 +95,8 @@ def decoded_for(picture: Picture, size: Size | None) -> np.ndarray:
 
 
 def _as_words(pixels: np.ndarray) -> np.ndarray:
-    """int32 [...] from contiguous uint8 [..., 3]. The high byte of each word is that of the next pixel."""
-    words = np.empty(pixels.size // 3, "<i4")
+    """One int32 for each pixel of contiguous uint8 [..., 3]. Its high byte belongs to the next pixel."""
+    words = recycled((pixels.size // 3,), np.int32)
     words[:-1] = np.ndarray(len(words) - 1, "<i4", pixels.data, strides=(3,))
     words[-1] = int.from_bytes(pixels.reshape(-1)[-3:].tobytes(), "little")
-    return words.reshape(pixels.shape[:-1])
+    return words

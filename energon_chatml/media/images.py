@@ -31,6 +31,9 @@ _TRANSPOSE_BY_ORIENTATION = {
 # libjpeg's warnings that mean lost pixels. Pillow would paint them grey and say nothing.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _JPEG_END = b"\xff\xd9"
+# A JPEG that is decoded at a reduced scale stays this much larger than its final size. With less, sharp
+# photographs come out under 40 dB against exact decoding.
+_REDUCTION_MARGIN = 1.7
 _START_OF_SCAN = 0xDA
 # The markers of EXIF and XMP, of padding, and of the kinds of frame other than baseline and progressive.
 _NOT_PLAIN = frozenset({0xE1, 0xFF, 0xC1, 0xC3, *range(0xC5, 0xD0)})
@@ -101,8 +104,12 @@ class Picture:
         return pixels
 
     def reduced_pixels(self, height: int, width: int) -> np.ndarray:
-        """Like `pixels`, but a JPEG may come at a half, a quarter or an eighth, if that covers the size."""
-        divisor = next((n for n in (8, 4, 2) if self.height >= n * height and self.width >= n * width), 1)
+        """Like `pixels`, but a JPEG that will be shrunk to this size may come at 1/2, 1/4 or 1/8 scale.
+
+        The scale must divide both sides, since a partial last pixel would shift all the others in the resize.
+        """
+        most = min(self.height / height, self.width / width) / _REDUCTION_MARGIN
+        divisor = next((n for n in (8, 4, 2) if n <= most and not (self.height % n or self.width % n)), 1)
         if divisor == 1 or self.edit or not self.is_rgb_jpeg or isinstance(self.source, np.ndarray):
             return self.pixels()
         return self._as_shown(self._decode_jpeg(self.source, "RGB", divisor))
@@ -118,7 +125,7 @@ class Picture:
         try:
             buffer = recycled((self.width * self.height * len(mode),), np.uint8)
             sides = simplejpeg.decode_jpeg_header(data)[:2] if divisor > 1 else (0, 0)
-            height, width = (-(-side // divisor) for side in sides)
+            height, width = (side // divisor for side in sides)
             return simplejpeg.decode_jpeg(
                 data, mode, min_height=height, min_width=width, buffer=buffer, strict=True
             )

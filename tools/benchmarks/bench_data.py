@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from benchmarking import encoded_photograph, report
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
@@ -76,26 +77,37 @@ def race(
     target: float | None = None,
     seconds: float = 2,
 ) -> None:
-    """Report the better of two steady rates of each, taken in turns."""
-    rates = [[steady_rate(*contender, seconds) for contender in (baseline, ours)] for _ in range(2)]
-    report(what, *map(max, *rates), unit, target=target)
+    report(what, *steady_rates([baseline, ours], seconds), unit, target=target)
 
 
-def steady_rate(
-    make_loader: Callable[[], Iterable[Any]], work: Callable[[Any], float], seconds: float
-) -> float:
-    loader = make_loader()
-    batches = iter(loader)
-    for _ in range(4):  # start-up, and what was prefetched meanwhile
+def steady_rates(contenders: list[Contender], seconds: float) -> list[float]:
+    """The better of two rates of each, taken in turns. A loader rests while it waits."""
+    loaders = [make_loader() for make_loader, _ in contenders]
+    running = [(iter(loader), work) for loader, (_, work) in zip(loaders, contenders, strict=True)]
+    for batches, _ in running:
+        next(batches)
+    rounds = [[_steady_rate(batches, work, seconds) for batches, work in running] for _ in range(2)]
+    for loader in loaders:
+        if getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
+            loader._iterator._shutdown_workers()
+        getattr(loader, "close", lambda: None)()
+    del loaders, loader, running, batches
+    gc.collect()
+    return list(map(max, *rounds))
+
+
+def _steady_rate(batches: Iterator[Any], work: Callable[[Any], float], seconds: float) -> float:
+    _wait_until_workers_rest()
+    for _ in range(6):  # the four that were prefetched, and the first that each worker makes afresh
         next(batches)
     start, done, count = time.perf_counter(), 0.0, 0
     while count % 2 or count < 4 or time.perf_counter() - start < seconds:  # two workers deliver in pairs
         done += work(next(batches))
         count += 1
-    rate = done / (time.perf_counter() - start)
-    if getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
-        loader._iterator._shutdown_workers()
-    getattr(loader, "close", lambda: None)()
-    del loader, batches
-    gc.collect()
-    return rate
+    return done / (time.perf_counter() - start)
+
+
+def _wait_until_workers_rest() -> None:
+    workers = psutil.Process().children()
+    while any(worker.status() == psutil.STATUS_RUNNING for worker in workers):
+        time.sleep(0.02)

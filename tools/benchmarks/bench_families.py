@@ -3,6 +3,7 @@
 python tools/benchmarks/bench_families.py [FAMILY ...]
 """
 
+import gc
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -11,23 +12,23 @@ from pathlib import Path
 import torch
 import transformers
 from bench_chat import ProcessorEncoder, dataset, ours, stock
-from bench_data import AROUND_VGA, chats, photographs, steady_rate
+from bench_data import AROUND_VGA, chats, photographs, steady_rates
 from benchmarking import report
 from family_processors import build_processor
 from qwen import qwen_tokenizer
 
 NAMES = "qwen2_5_vl qwen3_vl qwen2_5_omni qwen3_omni glm46v glm5 kimi internvl nemotron gemma3 gemma4"
-_BATCH_SIZE = 8
+_LARGE_PIXELS = ("internvl", "gemma3", "gemma4")
 
 
 def measure(name: str, path: Path, vocabulary: transformers.PreTrainedTokenizerBase) -> None:
     processor = build_processor(name, small=False, vocabulary=vocabulary)
+    batch_size = 2 if name in _LARGE_PIXELS else 8
     contenders = [
-        stock(path, ProcessorEncoder(processor), _BATCH_SIZE),
-        *(ours(path, processor, _BATCH_SIZE, layout="hf", pixels=pixels) for pixels in ("float32", "uint8")),
+        stock(path, ProcessorEncoder(processor), batch_size),
+        *(ours(path, processor, batch_size, layout="hf", pixels=pixels) for pixels in ("float32", "uint8")),
     ]
-    rounds = [[steady_rate(*contender, seconds=1) for contender in contenders] for _ in range(2)]
-    baseline, floats, compact = map(max, *rounds)
+    baseline, floats, compact = steady_rates(contenders, seconds=0.7)
     is_qwen_vl = name.endswith("_vl")
     report(f"{name}, float32", baseline, floats, "samples/s", target=5 if is_qwen_vl else 3)
     report(f"{name}, uint8", baseline, compact, "samples/s", target=8 if is_qwen_vl else 5)
@@ -37,8 +38,9 @@ def main(names: Iterable[str] = ()) -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     vocabulary = qwen_tokenizer()
+    gc.freeze()
     with tempfile.TemporaryDirectory() as scratch:
-        path = dataset(Path(scratch), chats(1000, photos=photographs(AROUND_VGA, 64), images=1))
+        path = dataset(Path(scratch), chats(400, photos=photographs(AROUND_VGA, 32), images=1))
         for name in names or NAMES.split():
             measure(name, path, vocabulary)
 

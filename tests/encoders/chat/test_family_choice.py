@@ -2,16 +2,18 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import pickle
 
 import numpy as np
 import pytest
+import skimage.data
 import torch
 import transformers
 from encoded import packed, padded, sample, sequences
 from family_processors import FAMILIES, build_processor, small_processor
-from PIL import Image, ImageFilter
+from PIL import Image
 from shards import jpeg, messages, noise, opened, picture, saved, sound
 
 from energon_chatml import ChatMLTaskEncoder
@@ -205,30 +207,30 @@ def test_boxes_are_written_only_where_the_convention_is_known():
         encoder_for(small_processor("gemma3")).family.write_box(box, image)
 
 
-def photograph(width, height, **options):
-    blurred = picture(width // 8, height // 8).resize((width, height), Image.Resampling.BICUBIC)
-    return saved(blurred.filter(ImageFilter.GaussianBlur(4)), quality=90, **options)
-
-
 @pytest.mark.parametrize(
-    ("size", "orientation"), [((1600, 1200), 1), ((2403, 1801), 1), ((1205, 803), 6), ((2401, 1803), 3)]
+    ("width", "height", "orientation"), [(1000, 750, 1), (2000, 1500, 6), (2002, 1502, 3), (4000, 3000, 1)]
 )
-def test_reduced_decoding_is_within_40_db_of_exact(size, orientation):
+def test_reduced_decoding_of_a_sharp_photograph_is_within_40_db_of_exact(width, height, orientation):
     exif = Image.Exif()
     exif[0x112] = orientation
-    one = sample(ASKED, [photograph(*size, exif=exif)])
-    exact, reduced = (
-        padded(encoder_for(small_processor("qwen2_5_vl"), pixels="uint8", jpeg_decoding=decoding), one)
-        for decoding in ("exact", "reduced")
-    )
+    mosaic = Image.fromarray(np.tile(skimage.data.astronaut(), (6, 8, 1))[:height, :width])
+    one = sample(ASKED, [saved(mosaic, quality=90, exif=exif)])
+    exact, reduced = (padded(encoder, one) for encoder in exact_and_reduced_encoders())
     assert torch.equal(exact["input_ids"], reduced["input_ids"])
     error = (exact["pixel_values"].float() - reduced["pixel_values"].float()).square().mean()
     assert 40 <= 10 * torch.log10(255**2 / error) < 99
 
 
+@functools.cache
+def exact_and_reduced_encoders():
+    processor = small_processor("qwen2_5_vl")
+    return [encoder_for(processor, pixels="uint8", jpeg_decoding=way) for way in ("exact", "reduced")]
+
+
 def test_only_a_large_unedited_jpeg_is_reduced():
-    large = Picture.open(jpeg(801, 600))
-    assert large.reduced_pixels(140, 190).shape == (150, 201, 3)
-    assert large.reduced_pixels(301, 100).shape == (600, 801, 3)
-    for image in (dataclasses.replace(large, edit=np.flipud), Picture.open(saved(picture(801, 600), "PNG"))):
+    large = Picture.open(jpeg(800, 600))
+    assert large.reduced_pixels(80, 100).shape == (150, 200, 3)
+    assert large.reduced_pixels(200, 100).shape == (600, 800, 3)
+    others = Picture.open(jpeg(801, 600)), Picture.open(saved(picture(800, 600), "PNG"))
+    for image in (dataclasses.replace(large, edit=np.flipud), *others):
         assert np.array_equal(image.reduced_pixels(50, 50), image.pixels())
