@@ -1,9 +1,11 @@
 """Opening a dataset or a blend through Energon, and reading any one sample through its real factory."""
 
 import os
+import posixpath
+import time
 import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from megatron.energon import BaseWebdatasetFactory, Sample, WorkerConfig, load_dataset
 from megatron.energon.epathlib import EPath
+from multistorageclient.types import RetryableError
 
 from .. import storage
 from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError, place_of
 from .names import IS_ENERGON_8, EmptyDatasetError, FieldAccessError, restore_key
 from .shard_reader import Parts, ShardReader
 from .stock import subset_range
+from .urls import accept_s3_urls
+
+_ATTEMPTS_TO_OPEN = 3
 
 #: A dataset, a metadataset, or pairs of either and its weight. With no weights, each comes once an epoch.
 DataSource = storage.PathName | EPath | Sequence[tuple[storage.PathName | EPath, float | None]]
@@ -108,6 +114,10 @@ class Dataset:
         """The sample's stored bytes. Threads may call this side by side."""
         return b"" if self.is_joined else self._reader.fetch(index)
 
+    def fetch_in_order(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        """The stored bytes of some rising indexes of one shard."""
+        return (b"" for _ in indexes) if self.is_joined else self._reader.fetch_in_order(indexes)
+
     def parts(self, index: int, data: bytes | None = None) -> Parts | None:
         """The undecoded parts, or None if split.yaml excludes the sample. `data` is what `fetch` gave."""
         if not self.is_joined:
@@ -180,8 +190,13 @@ def _shard_stamps(factory: Any) -> list[str]:
     folder = storage.as_path(factory.path)
     if isinstance(folder, Path):
         return [_local_stamp(os.path.join(folder, shard.name)) for shard in factory.shards]
-    listed = storage.list_files(folder, recursive=True)
-    return [listed[shard.name].stamp if shard.name in listed else "missing" for shard in factory.shards]
+    # Only the shards' own folders are listed, since millions of media files may lie in others.
+    parents = list({posixpath.dirname(shard.name) for shard in factory.shards})
+    listings = dict(
+        zip(parents, storage.in_flight(lambda name: storage.list_files(folder / name), parents), strict=True)
+    )
+    found = (listings[parent].get(name) for parent, name in (posixpath.split(s.name) for s in factory.shards))
+    return [info.stamp if info else "missing" for info in found]
 
 
 def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) -> list[Dataset]:
@@ -195,11 +210,9 @@ def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) ->
 
 
 def _open(path: Any, split: str, decoder: Any) -> Blend:
-    name, alone = storage.energon_name(path), WorkerConfig(rank=0, world_size=1, num_workers=0)
+    name = storage.energon_name(path)
     try:
-        loaded = load_dataset(name).get_datasets(
-            training=False, split_part=split, worker_config=alone, decoder=decoder
-        )
+        loaded = _load(name, split, decoder)
     except UserError:
         raise
     except Exception as error:  # Energon asserts, and passes on whatever its YAML parser raises
@@ -211,7 +224,30 @@ def _open(path: Any, split: str, decoder: Any) -> Blend:
     return Blend(datasets, getattr(loaded, "blend_weight_unit", "samples"))
 
 
-def _explained(error: Exception, path: str, split: str) -> UserError:
+def _load(name: str, split: str, decoder: Any) -> Any:
+    """Energon reads several small files, and doesn't try again if the storage refuses to look one up.
+
+    It may also read the list of shards just before an append ends, and the splits just after.
+    """
+    accept_s3_urls()
+    alone = WorkerConfig(rank=0, world_size=1, num_workers=0)
+
+    def load() -> Any:
+        return load_dataset(name).get_datasets(
+            training=False, split_part=split, worker_config=alone, decoder=decoder
+        )
+
+    for attempt in range(1, _ATTEMPTS_TO_OPEN):
+        try:
+            return load()
+        except (RetryableError, KeyError) as error:
+            time.sleep(attempt if isinstance(error, RetryableError) else 0)
+    return load()
+
+
+def _explained(error: Exception, path: str, split: str) -> UserError | storage.StorageError:
+    if isinstance(error, RetryableError):
+        return storage.StorageError(f"{path}: every attempt to open it failed ({error}). Try again later.")
     is_empty = isinstance(error, EmptyDatasetError)
     if is_empty and path.endswith((".yaml", ".yml")):
         # Energon's message doesn't say which dataset it is about, but its last frame knows.

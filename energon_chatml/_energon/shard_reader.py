@@ -1,18 +1,13 @@
 """Reading any sample of a webdataset by its index, in one read, and much sooner than tarfile does."""
 
 import io
-import os
 import re
-import resource
 import struct
 import tarfile
 import uuid
-import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from megatron.energon import SourceInfo
@@ -20,10 +15,9 @@ from megatron.energon import SourceInfo
 from .. import storage
 from ..errors import UserError
 from .names import restore_key, skip_meta_re, split_name_re
+from .tar_files import close_shards, open_shard
 
 _BLOCK = 512
-# An open shard takes two descriptors. All the readers of a process share a quarter of its limit.
-_OPEN_SHARDS = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 512)
 _RENAMING_HEADER = re.compile(rb" (path|size|GNU\.sparse\.\w+)=")
 
 Parts = dict[str, Any]
@@ -64,6 +58,17 @@ class ShardReader:
         """The sample's stretch of the tar."""
         return self._at(index, lambda tar, place: tar.read(place))
 
+    def fetch_in_order(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        """Like `fetch` for rising indexes of one shard, but in a bucket with far fewer requests."""
+        number = self.shard_number(indexes[0])
+        places = (index - self.starts[number] for index in indexes)
+        stored = self._at(indexes[0], lambda tar, _: tar.read_in_order(places))
+        for index in indexes:
+            try:
+                yield next(stored)
+            except (ValueError, struct.error, FileNotFoundError) as error:
+                raise self._damaged(index, error) from None
+
     def parse(self, index: int, data: bytes) -> Parts | None:
         """The sample's wanted parts, or None if split.yaml excludes it."""
         try:
@@ -100,7 +105,7 @@ class ShardReader:
     def _at(self, index: int, action: Callable[[Any, int], Any]) -> Any:
         number = self.shard_number(index)
         try:
-            tar = _open_shard(self._name, self.folder, self.shards[number].name)
+            tar = open_shard(self._name, self.folder, self.shards[number].name)
             return action(tar, index - self.starts[number])
         except (ValueError, struct.error, FileNotFoundError) as error:
             raise self._damaged(index, error) from None
@@ -108,63 +113,10 @@ class ShardReader:
     def _damaged(self, index: int, cause: Exception) -> DamagedShardError:
         number = self.shard_number(index)
         return DamagedShardError(
-            f"{self.folder / self.shards[number].name}, sample {index - self.starts[number] + 1}: the shard is "
-            f"cut short, or has changed since it was indexed ({cause}). Copy it again, or run "
+            f"{self.folder / self.shards[number].name}, sample {index - self.starts[number] + 1}: the shard "
+            f"is cut short, or has changed since it was indexed ({cause}). Copy it again, or run "
             "`energon-chatml prepare` on its folder."
         )
-
-
-class _LocalTar:
-    def __init__(self, path: Path) -> None:
-        self._tar, self._index = map(self._descriptor, (str(path), f"{path}.idx"))
-        self._size = os.fstat(self._tar).st_size
-
-    def announce(self, place: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._tar, *self._span(place), os.POSIX_FADV_WILLNEED)
-
-    def read(self, place: int) -> bytes:
-        start, size = self._span(place)
-        return _whole(os.pread(self._tar, size, start), size)
-
-    def _span(self, place: int) -> tuple[int, int]:
-        start, end = struct.unpack("<2Q", os.pread(self._index, 16, 8 * place))
-        if not start < end <= self._size:
-            raise ValueError(f"its index points to bytes {start:,} to {end:,} of {self._size:,}")
-        return start, end - start
-
-    def _descriptor(self, path: str) -> int:
-        descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
-
-
-class _RemoteTar:
-    def __init__(self, path: storage.RemotePath) -> None:
-        self._path, self._index = path, path.with_name(f"{path.name}.idx").read_bytes()
-
-    def announce(self, place: int) -> None:
-        pass
-
-    def read(self, place: int) -> bytes:
-        start, end = struct.unpack_from("<2Q", self._index, 8 * place)
-        return _whole(self._path.read_range(start, end - start), end - start)
-
-
-@lru_cache(_OPEN_SHARDS)
-def _open_shard(reader: str, folder: storage.AnyPath, name: str) -> _LocalTar | _RemoteTar:
-    """`reader` is part of the key, so that a new reader never gets a file that was replaced since."""
-    path = folder / name
-    return _LocalTar(path) if isinstance(path, Path) else _RemoteTar(path)
-
-
-close_shards = _open_shard.cache_clear
-
-
-def _whole(data: bytes, size: int) -> bytes:
-    if len(data) != size:
-        raise ValueError(f"{len(data):,} of {size:,} bytes are there")
-    return data
 
 
 def _plain_members(data: bytes) -> list[tuple[str, int, int]] | None:

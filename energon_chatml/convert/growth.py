@@ -10,7 +10,6 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 
 import msgspec
 import numpy as np
@@ -40,11 +39,27 @@ def journal_of(out: AnyPath, append_number: int = 0) -> Journal:
     return Journal(folder, rejects_path, lock_path=out / JOURNAL / "lock")
 
 
+def has_unfinished_append(out: AnyPath) -> bool:
+    """If so, the folder may hold shards that are no part of the dataset yet."""
+    return _journals(out)[-1].job() is not None
+
+
+def _journals(out: AnyPath) -> list[Journal]:
+    """Those of the jobs that have ended, and last that of the append which is under way or comes next."""
+    journals = [journal_of(out)]
+    while True:
+        journals.append(journal := journal_of(out, len(journals)))
+        was_deleted = journal.rejects_path.is_file() and not journal.job()
+        if not (was_deleted or journal.has_ended()):
+            return journals
+
+
 class Base(msgspec.Struct):
     """The dataset as an append found it. It is kept in the journal, since the append's end changes it."""
 
     shard_counts: dict[str, int]
     shards_by_split: dict[str, list[str]]
+    split_yaml: bytes
     uuid: str
     first_key: int
     first_shard: int
@@ -72,13 +87,7 @@ class Growth:
                 f"{out} wasn't made by `convert`, so rows can't be appended to it. Convert them to another "
                 "folder, and blend the two."
             )
-        ended = [first]
-        for number in count(1):
-            journal = journal_of(out, number)
-            was_deleted = journal.rejects_path.is_file() and not journal.job()
-            if not (was_deleted or journal.has_ended()):
-                break
-            ended.append(journal)
+        *ended, journal = _journals(out)
         return cls(out, notes["type"], ended, journal)
 
     def first_setting(self, name: str, default: object) -> object:
@@ -157,4 +166,11 @@ def _read_base(out: AnyPath) -> Base:
         uuid = (meta / UUID).read_bytes().decode()
     numbers = [int(found[1]) for found in map(SHARD_NAME.fullmatch, counts) if found]
     by_split = {part: shards_in(split, part) for part in split["split_parts"]}
-    return Base(counts, by_split, uuid, largest_key(meta / INDEX) + 1, max(numbers, default=-1) + 1)
+    return Base(
+        counts,
+        by_split,
+        (meta / SPLIT).read_bytes(),
+        uuid,
+        largest_key(meta / INDEX) + 1,
+        max(numbers, default=-1) + 1,
+    )

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UserError
-from ..storage import AnyPath
+from ..storage import AnyPath, local_copy
 from ..storage.files import unfinished_name
 
 # Energon's tables. The rows arrive in the indexes' order, so making those first spares a sort.
@@ -53,7 +52,7 @@ def write_index(
     counts = []
     with (
         _building(path, scratch) as unfinished,
-        _local_copy(path) as earlier,
+        local_copy(path) as earlier,
         # No one else knows this file, and cluster file systems often have no locks.
         contextlib.closing(sqlite3.connect(f"{unfinished.as_uri()}?nolock=1", uri=True)) as database,
     ):
@@ -69,7 +68,7 @@ def write_index(
 
 def largest_key(path: AnyPath) -> int:
     """Of the keys that start with a number, as ours do."""
-    with _local_copy(path) as local:
+    with local_copy(path) as local:
         assert local is not None
         try:
             with contextlib.closing(sqlite3.connect(f"{local.as_uri()}?immutable=1", uri=True)) as database:
@@ -93,19 +92,6 @@ def _building(path: AnyPath, scratch: AnyPath) -> Iterator[Path]:
         raise OSError(errno.ENOSPC if "full" in str(error) else errno.EIO, str(error), str(path)) from None
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _local_copy(path: AnyPath) -> Iterator[Path | None]:
-    if not path.is_file():
-        yield None
-    elif isinstance(path, Path):
-        yield path
-    else:
-        with tempfile.NamedTemporaryFile() as copy, path.open("rb", 64 << 20) as original:
-            shutil.copyfileobj(original, copy)
-            copy.flush()
-            yield Path(copy.name)
 
 
 def _insert(database: sqlite3.Connection, shard: ShardIndex) -> None:

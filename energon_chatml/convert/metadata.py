@@ -85,7 +85,12 @@ def write_metadata(
     counts = {shard.path.name: size for shard, size in zip(shards, sizes, strict=True)}
     splits = {name: [s.path.name for s in shards if s.split == name] for name in ("train", "val", "test")}
     files = index_files(old_counts | counts, content)
-    files |= _grown_files(meta, splits, version) if base else _first_files(splits, sample_type, version)
+    if base:
+        # With this, a run that was planned on the smaller dataset can be resumed.
+        files[f"split-before-{journal.folder.name}.yaml"] = base.split_yaml
+        files |= _grown_files(meta, splits, version)
+    else:
+        files |= _first_files(splits, sample_type, version)
     for name, data in files.items():
         if base or not (name.endswith(".yaml") and (meta / name).is_file()):  # users edit these
             journal.write(meta / name, data)

@@ -12,7 +12,7 @@ import xxhash
 from ..errors import DataError
 from ..planning.lengths import RECORD
 from .fingerprints import fingerprint
-from .samples import SampleEncoder, fetched_ahead
+from .samples import SampleEncoder
 
 _SAMPLES_IN_CHUNK = 1024
 _KEPT_STAMPS = 16
@@ -110,7 +110,7 @@ def _stored(samples: SampleEncoder, chunk: Chunk, digest: xxhash.xxh3_128) -> It
     dataset = samples.dataset
     if dataset.is_joined:  # its samples have no bytes of their own
         digest.update(os.fsencode(samples.stamps[0]))
-    for data in fetched_ahead(((dataset, index) for index in chunk.indexes), [dataset]):
+    for data in dataset.fetch_in_order(chunk.indexes):
         digest.update(data or b"")
         yield data
 

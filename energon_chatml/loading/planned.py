@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._energon.format1 import Format1Run
-from .._energon.shard_reader import close_shards
+from .._energon.tar_files import close_shards
 from ..errors import UserError
 from ..planning.steps import StepShape
 from .assembly import BatchMaker

@@ -15,7 +15,7 @@ from ..errors import DataError
 from .cache import Cache
 from .fingerprints import fingerprint, own_code
 
-_FETCHED_AHEAD = 32
+_ANNOUNCED_AHEAD, _REQUESTS_IN_FLIGHT = 32, 64
 #: A sample with more items than this would take too long to encode again for each of them.
 _MAX_ITEMS_NOT_FROZEN = 4
 
@@ -88,14 +88,14 @@ Wanted = tuple[Dataset, int] | None
 def fetched_ahead(wanted: Iterable[Wanted], datasets: Iterable[Dataset]) -> Iterator[bytes | None]:
     """The stored bytes of each wanted sample, with the disk or the network already at work on the next."""
     if not all(isinstance(dataset.path, Path) for dataset in datasets):
-        yield from storage.in_flight(_fetch, wanted, _FETCHED_AHEAD)
+        yield from storage.in_flight(_fetch, wanted, _REQUESTS_IN_FLIGHT)
         return
     announced: deque[Wanted] = deque()
     for sample in wanted:
         if sample:
             Dataset.announce(*sample)
         announced.append(sample)
-        if len(announced) == _FETCHED_AHEAD:
+        if len(announced) == _ANNOUNCED_AHEAD:
             yield _fetch(announced.popleft())
     yield from map(_fetch, announced)
 

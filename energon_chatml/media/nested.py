@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
+from ..storage import StorageError, as_path
 from .file_names import EXTENSIONS, extension_of
 from .images import Picture
 from .pickles import MAX_ITEMS, load_lists
@@ -43,7 +44,8 @@ class NestedReader:
     """Opens the lists that any known writer stores, reading headers alone."""
 
     def __init__(self, *, media_root: str | Path | None = None, swap_red_blue: bool = False) -> None:
-        self.media_root = None if media_root is None else Path(media_root).expanduser().resolve()
+        root = None if media_root is None else as_path(media_root)
+        self.media_root = root.resolve() if isinstance(root, Path) else root
         self.swap_red_blue = swap_red_blue
 
     def images(self, data: bytes) -> list[Picture]:
@@ -91,9 +93,12 @@ class NestedReader:
                 "Set `media_root` in dataset.yaml to the folder that holds the files.",
             )
         try:
-            path = (self.media_root / item).resolve()
-            if path.is_relative_to(self.media_root):
+            path = self.media_root / item
+            path = path.resolve() if isinstance(path, Path) else path
+            if f"{path}/".startswith(f"{self.media_root}".rstrip("/") + "/"):
                 return path.read_bytes()
+        except StorageError:
+            raise
         except (OSError, ValueError, RuntimeError) as error:
             raise DataError(
                 "missing_file", f"{item!r:.200} can't be read ({error}). Check `media_root`."

@@ -17,7 +17,7 @@ from ..media.images import Picture
 from ..media.nested import map_items
 from .datasets import open_split
 from .findings import Findings, Problem
-from .shard_files import check_shard, unlisted_shards
+from .shard_files import check_shards, unlisted_shards
 
 SPLITS = ("train", "val", "test")
 _SAMPLES_IN_A_TASK = 100
@@ -53,7 +53,7 @@ def check(path: str, *, splits: Sequence[str] = (), limit: int | None = None, wo
 
     for split in {split.dataset.path: split for split in reversed(opened.values())}.values():
         if not split.dataset.is_joined:
-            unlisted = unlisted_shards(split.dataset.factory)
+            unlisted = unlisted_shards(split.dataset)
             findings.problems += [split.problem(shard, None, error) for shard, error in unlisted]
     tasks: Any = []
     for name in findings.samples_by_split:
@@ -86,9 +86,10 @@ def _should_have_samples(path: storage.AnyPath, split: str, error: Exception) ->
 def _tasks(splits: list[_Split], limit: int | None, findings: Findings) -> Iterator[_Task]:
     for split in splits:
         dataset = split.dataset
+        verdicts = [] if dataset.is_joined else check_shards(dataset)
         for number, (name, readable) in enumerate(dataset.shards):
             if not dataset.is_joined:
-                error, count = check_shard(dataset.factory.shards[number])
+                error, count = verdicts[number]
                 readable = readable[:count]
                 if error:
                     findings.problems.append(split.problem(name, None, error))
@@ -100,9 +101,10 @@ def _tasks(splits: list[_Split], limit: int | None, findings: Findings) -> Itera
 
 def _run(task: _Task) -> Findings:
     findings, split, dataset = Findings(), task.split, task.split.dataset
+    stored = dataset.fetch_in_order(task.indexes)
     for index in task.indexes:
         try:
-            parts = dataset.parts(index)
+            parts = dataset.parts(index, next(stored, None))  # after damage, the rest is fetched one by one
         except DamagedShardError:
             message = "its samples aren't where its .idx says. Run `energon-chatml prepare` on the dataset."
             findings.problems.append(split.problem(task.shard, None, DataError("stale_index", message)))
@@ -113,6 +115,8 @@ def _run(task: _Task) -> Findings:
         try:
             media = _media_of(dataset.load(parts))
             map_items(_decode, media, "media item")
+        except storage.StorageError:
+            raise
         except Exception as error:  # other projects' factories and sample loaders raise what they like
             if not isinstance(error, DataError):
                 error = DataError("unreadable", f"{type(error).__name__}: {error}")

@@ -2,12 +2,12 @@
 
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 from .._energon.datasets import Dataset, DataSource, open_blend
 from ..errors import UserError
 from ..flavors import register_flavors
 from ..flavors.parts import HeaderDecoder
+from ..storage import local_copy
 
 
 def open_split(path: DataSource, split: str) -> list[Dataset]:
@@ -20,14 +20,14 @@ def open_split(path: DataSource, split: str) -> list[Dataset]:
 
 def find_key(dataset: Dataset, key: str) -> int | None:
     """The index of the sample with this key, from Energon's database or else by reading on."""
-    database = dataset.path / ".nv-meta/index.sqlite"
     candidates = map(int, dataset.indexes)
-    if isinstance(database, Path) and database.exists() and not dataset.is_joined:
-        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
-            query = "SELECT sample_index FROM samples WHERE sample_key = ?"
-            places = [place for (place,) in connection.execute(query, (key,))]
-        found = (
-            shard.indexes[place] for place in places for shard in dataset.shards if place < len(shard.indexes)
-        )
-        candidates = map(int, found)
+    with local_copy(dataset.path / ".nv-meta/index.sqlite") as database:
+        if database and not dataset.is_joined:
+            with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
+                query = "SELECT sample_index FROM samples WHERE sample_key = ?"
+                places = [place for (place,) in connection.execute(query, (key,))]
+            shards = dataset.shards
+            candidates = map(
+                int, (s.indexes[place] for place in places for s in shards if place < len(s.indexes))
+            )
     return next((index for index in candidates if (dataset.parts(index) or {}).get("__key__") == key), None)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -53,6 +54,8 @@ def as_path(name: object) -> AnyPath:
             f"{text.partition('?')[0]} is neither a local path, s3://BUCKET/PATH nor msc://PROFILE/PATH. "
             "For other storage, make a multi-storage-client profile. A file on the web must be downloaded."
         )
+    if scheme == "msc" and place.startswith("_s3-"):  # the profile that the client makes up for a bucket
+        scheme, place = "s3", place.removeprefix("_s3-")
     path = RemotePath(key="", root=f"{scheme}://{place}") / key
     if scheme == "msc":
         client, key = path.resolve_client()
@@ -71,7 +74,7 @@ def energon_name(name: object) -> str:
     if isinstance(path, Path):
         return str(path)
     client, key = path.resolve_client()
-    return f"msc://{client.profile}/{key}"
+    return f"msc://{client.profile}/{key or '.'}"  # Energon 7.3 needs a path after the profile
 
 
 def printable_path(path: object) -> str:
@@ -126,6 +129,20 @@ def whole_file(path: AnyPath, *, scratch: AnyPath | None = None) -> Iterator[Bin
         os.replace(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def local_copy(path: AnyPath) -> Iterator[Path | None]:
+    """For a library that needs a local name: the file itself, a temporary copy, or None if it isn't there."""
+    if not path.is_file():
+        yield None
+    elif isinstance(path, Path):
+        yield path
+    else:
+        with tempfile.NamedTemporaryFile() as copy, path.open("rb", 64 << 20) as original:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            yield Path(copy.name)
 
 
 def write_whole(path: AnyPath, data: bytes) -> None:
