@@ -1,10 +1,6 @@
 """The demo, and the training examples in tools/."""
 
-import itertools
-import types
-
 import finetune_qwen_vl
-import megatron_provider
 import numpy as np
 import pytest
 import torch
@@ -12,7 +8,6 @@ import train_audio
 import train_clip
 import train_flat
 from click.testing import CliRunner
-from resuming import same
 from shards import YAMLS, chat, jpeg, sound, write_dataset
 
 from energon_chatml.cli import main
@@ -70,26 +65,3 @@ def test_training_on_a_flat_blend(demo, tmp_path):
     write_dataset(tmp_path / "documents", [{"json": {"text": "A blue square. " * 60}}] * 4)
     (tmp_path / "blend.yaml").write_text((YAMLS / "blend.yaml").read_text())
     assert_learns(train_flat.main(tmp_path / "blend.yaml", demo[0] / "processor"))
-
-
-def test_the_megatron_provider_cycles_validation_and_resumes(demo, tmp_path):
-    args = types.SimpleNamespace(
-        data_path=[demo[0] / "shapes"],
-        tokenizer_model=demo[0] / "processor",
-        dataloader_save=tmp_path,
-        seq_length=512,
-        micro_batch_size=1,
-        context_parallel_size=2,
-        tensor_model_parallel_size=1,
-        num_workers=0,
-        seed=1,
-        iteration=0,
-    )
-    train, val, _ = megatron_provider.datasets_provider(args)
-    assert all((batch["cu_seqlens"] % 4 == 0).all() for batch in itertools.islice(train, 3))
-    assert len(list(itertools.islice(val, 4))) == 4
-    saved = tmp_path / "iter_0000003/mp_rank_00/train_dataloader_dprank000.pt"
-    saved.parent.mkdir(parents=True)
-    torch.save({"dataloader_state_dict": train.save_state()}, saved)
-    args.iteration = 3
-    assert same(next(megatron_provider.datasets_provider(args)[0]), next(train))

@@ -55,15 +55,13 @@ _PARTICULAR = {
 }
 
 
-def miniature_config(model_type, **settings):
+def miniature_config(model_type, vision=(), **settings):
     whole = transformers.AutoConfig.for_model(model_type)
     parts = {name: part for name in whole.sub_configs if (part := getattr(whole, name, None))}
     if "text_config" not in parts:
         return type(whole)(**_shrunk(whole, _TEXT), **settings)
-    small = {
-        name: type(part)(**_shrunk(part, _TEXT if name == "text_config" else _TOWER))
-        for name, part in parts.items()
-    }
+    sizes = {"text_config": _TEXT, "vision_config": {**_TOWER, **dict(vision)}}
+    small = {name: type(part)(**_shrunk(part, sizes.get(name, _TOWER))) for name, part in parts.items()}
     return type(whole)(**small, **settings)
 
 

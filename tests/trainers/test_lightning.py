@@ -1,113 +1,58 @@
-import multiprocessing
-import os
+"""Lightning's own `Trainer` on `EnergonDataModule`, on one process and on two."""
 
-import lightning
+import collections
+
 import pytest
-import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from shards import noise, sound, write_dataset
+from forked_ranks import forked_ranks
+from training_data import keys_of
 
-from energon_chatml import AudioTextTaskEncoder, EnergonDataModule
-
-KEYS = [f"{number:06}" for number in range(13)]
+CLIPS = [f"{number:06}" for number in range(13)]
 
 
-class Recorder(lightning.LightningModule):
-    """Writes down what each rank is given."""
-
-    def __init__(self, log):
-        super().__init__()
-        self.weight, self.log_path = torch.nn.Parameter(torch.ones(1)), log
-
-    def note(self, stage, batch):
-        with open(f"{self.log_path}.{stage}.{self.global_rank}", "a") as file:
-            print(*batch.sample_keys, batch["audio_text"]["waveform"].sum().item(), file=file)
-
-    def training_step(self, batch):
-        self.note("train", batch)
-        return self.weight.square()
-
-    def validation_step(self, batch):
-        self.note("val", batch)
-
-    def test_step(self, batch):
-        self.note("test", batch)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    with forked_ranks("lightning_ranks") as run_ranks:
+        run_ranks("write_data", folder)
+        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
 
 
-def new_trainer(folder, devices, **settings):
-    return lightning.Trainer(
-        accelerator="cpu",
-        devices=devices,
-        strategy="ddp_fork" if devices > 1 else "auto",
-        callbacks=[ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **settings,
-    )
+def keys_in(notes, epoch=None):
+    return sorted(key for in_epoch, keys, _ in notes for key in keys if epoch in (None, in_epoch))
 
 
-def data_module(folder, splits, **settings):
-    if not folder.exists():
-        write_dataset(
-            folder,
-            [{"wav": sound(noise(2, seed=n)), "txt": "x"} for n in range(13)],
-            "audio_text",
-            splits=splits,
-        )
-    return EnergonDataModule(
-        folder, AudioTextTaskEncoder(clip_seconds=1), batch_size=2, shuffle_buffer_size=0, **settings
-    )
+def test_a_resumed_run_of_steps_sees_the_same_batches(run):
+    options = {"max_steps": 16, "limit_val_batches": 0}
+    (whole,) = run("fit", "clips", save="steps", loader={"num_workers": 2}, **options)
+    assert all(len(keys) == 2 for _, keys, _ in whole["train"])
+    steps = (3, 7, 9)
+    (resumed,) = run("fit_from_each", "clips", [f"steps/step={step}.ckpt" for step in steps], **options)
+    assert [notes["train"] for notes in resumed] == [whole["train"][step:] for step in steps]
 
 
-def noted(log, stage, rank=0):
-    return log.with_name(f"{log.name}.{stage}.{rank}").read_text().splitlines()
+def test_validation_and_test_passes_are_whole_after_a_sanity_check(run):
+    first, second = run("fit", "clips", max_epochs=1, test=True, ranks=2)
+    assert len(first["sanity"]) == 2 and len(first["val"]) == len(second["val"])
+    assert keys_in(first["val"] + second["val"]) == keys_in(first["test"] + second["test"]) == CLIPS
+    assert not set(keys_in(first["train"][:3])) & set(keys_in(second["train"][:3]))
 
 
-def keys_of(lines):
-    return sorted(key for line in lines for key in line.split()[:-1])
+def test_packed_epochs_are_true_and_resume_from_anywhere(run):
+    (whole,) = run("fit", "chats", save="epochs", max_epochs=6, loader=(loader := {"packing_buffer_size": 7}))
+    assert [keys_in(whole["train"], epoch) for epoch in range(6)] == [keys_of("chats")] * 6
+    lengths = list(collections.Counter(epoch for epoch, _, _ in whole["train"]).values())
+    assert lengths != sorted(lengths) and lengths != sorted(lengths, reverse=True), "none is longer or shorter"
+    ends = [sum(lengths[: epoch + 1]) for epoch in range(5)]
+    starts = {f"epochs/step={step}.ckpt": step for step in (3, *ends, ends[0] + 1, ends[1] - 1)}
+    starts |= {f"epochs/epoch={epoch}.ckpt": step for epoch, step in enumerate(ends)}
+    (resumed,) = run("fit_from_each", "chats", list(starts), max_epochs=6, loader=loader)
+    for (checkpoint, step), notes in zip(starts.items(), resumed, strict=True):
+        assert notes["train"] == whole["train"][step:], checkpoint
 
 
-@pytest.mark.parametrize(("num_workers", "step"), [(2, 3), (2, 7), (0, 9)])
-def test_a_resumed_trainer_sees_the_same_batches(tmp_path, num_workers, step):
-    for log, start in (("whole", None), ("resumed", tmp_path / f"whole/step={step}.ckpt")):
-        data = data_module(tmp_path / "data", ("train",), num_workers=num_workers)
-        new_trainer(tmp_path / log, 1, max_steps=16).fit(
-            Recorder(tmp_path / log), datamodule=data, ckpt_path=start
-        )
-    assert noted(tmp_path / "resumed", "train") == noted(tmp_path / "whole", "train")[step:]
-
-
-def test_validation_and_test_passes_are_whole_after_a_sanity_check(tmp_path):
-    data, log = data_module(tmp_path / "data", ("train", "val", "test")), tmp_path / "log"
-    trainer = new_trainer(tmp_path, 1, max_epochs=1, num_sanity_val_steps=2)
-    trainer.fit(Recorder(log), datamodule=data)
-    trainer.test(Recorder(log), datamodule=data, verbose=False)
-    assert keys_of(noted(log, "val")[2:]) == keys_of(noted(log, "test")) == KEYS
-
-
-def fit_two_ranks(folder, log, start):
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    data = data_module(folder / "data", ("train", "val"), num_workers=0)
-    trainer = new_trainer(folder / log, 2, max_steps=6, num_sanity_val_steps=0)
-    trainer.fit(Recorder(folder / log), datamodule=data, ckpt_path=start)
-
-
-def test_two_ranks_get_their_own_data_and_resume_from_one_checkpoint(tmp_path):
-    for log, start in (("whole", None), ("resumed", tmp_path / "whole/step=2.ckpt")):
-        # In a new process: one that has run autograd can't fork ranks that do.
-        process = multiprocessing.get_context("spawn").Process(
-            target=fit_two_ranks, args=(tmp_path, log, start)
-        )
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-    whole = [noted(tmp_path / "whole", "train", rank) for rank in (0, 1)]
-    assert not set(keys_of(whole[0])) & set(keys_of(whole[1]))
-    assert [noted(tmp_path / "resumed", "train", rank) for rank in (0, 1)] == [lines[2:] for lines in whole]
-    validated = [noted(tmp_path / "whole", "val", rank) for rank in (0, 1)]
-    assert len(validated[0]) == len(validated[1])
-    assert keys_of(validated[0] + validated[1]) == KEYS
+def test_a_packed_run_saved_on_two_processes_finishes_its_epochs_on_one(run):
+    first, second = run("fit", "with_val", save="two", max_epochs=2, accumulate_grad_batches=2, ranks=2)
+    (resumed,) = run("fit", "with_val", resume="two/step=1.ckpt", max_epochs=2, accumulate_grad_batches=2)
+    notes = first["train"][:2] + second["train"][:2] + resumed["train"]
+    assert keys_in(notes, 0) == keys_in(notes, 1) == keys_of("with_val")
+    assert keys_in(resumed["val"], 0) == keys_in(resumed["val"], 1) == keys_of("with_val")

@@ -36,6 +36,11 @@ class HuggingFaceLayout(Layout):
         if self.is_tried:
             return
         remedy = "`encoder = energon_chatml.trainers.huggingface.tried_on(model, encoder)`"
+        if family.has_image_attention:
+            raise UserError(
+                "In a pack, this model would let text see later tokens wherever the first sample has an "
+                f"image. Leave packing off, or prepare the model first: {remedy}."
+            )
         if model_config is None:
             _log.warning(
                 "There is no config.json beside the processor, so it is unknown whether the model keeps "

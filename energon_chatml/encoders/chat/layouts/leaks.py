@@ -16,12 +16,12 @@ Config = Mapping[str, Any]
 EXACT_MODEL_TYPES = frozenset(
     """
     afmoe apertus arcee aya_vision bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4
-    gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe gpt2
-    gpt_bigcode gpt_neox gpt_oss granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe idefics3 internvl
-    kimi_k25 llama llava llava_next llava_onevision minimax_m2 ministral ministral3 mistral mistral3 mixtral
-    nemotron olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_moe
-    qwen2_vl qwen3 qwen3_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe seed_oss smollm3 smolvlm stablelm starcoder2
-    voxtral
+    gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe
+    gpt2 gpt_bigcode gpt_neox gpt_oss granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe idefics3
+    internvl kimi_k25 llama llava llava_next llava_onevision minimax_m2 ministral ministral3 mistral mistral3
+    mixtral nemotron olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio
+    qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe seed_oss smollm3 smolvlm stablelm
+    starcoder2 voxtral
     """.split()  # noqa: SIM905
 )
 _ATTENTION_LAYERS = frozenset(("full_attention", "sliding_attention"))
@@ -31,12 +31,11 @@ _STATEFUL_SETTING = re.compile(r"mamba|ssm|conv|linear_|hybrid")
 
 def reason_to_doubt(config: Config) -> str | None:
     """Why packed samples may see each other in this model, or None if they are known not to."""
-    own_type = config.get("model_type")
     for level in _language_model_configs(config):
         if others := set(level.get("layer_types") or ()) - _ATTENTION_LAYERS:
             return f"it has {' and '.join(sorted(others))} layers"
-        model_type = level.get("model_type", own_type)
-        if model_type not in (*EXACT_MODEL_TYPES, f"{own_type}_text", f"{own_type}_thinker"):
+        model_type = level.get("model_type", config.get("model_type"))
+        if str(model_type).removesuffix("_text").removesuffix("_thinker") not in EXACT_MODEL_TYPES:
             return f"its model_type, {model_type!r}, is not among those known to keep them apart"
     return None
 

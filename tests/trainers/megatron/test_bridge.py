@@ -1,0 +1,124 @@
+"""Megatron-Bridge's own `pretrain()` and steps on our dataset config, with only the GPU stood in for."""
+
+import pytest
+from forked_ranks import RankError, forked_ranks
+from records import assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
+from training_data import keys_of
+
+DECENTRALIZED = {"use_decentralized_pg": True, "use_gloo_process_groups": False}
+PIPELINE = {"pipeline_model_parallel_size": 2}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bridge")
+    with forked_ranks("bridge_ranks") as run_ranks:
+        run_ranks("write_training_data", folder)
+        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def alone(run):
+    return run("losses_alone")[0]
+
+
+@pytest.mark.parametrize(
+    ("step", "ranks", "micro_batch", "sections"),
+    [
+        ("gpt_step", 2, 2, {}),
+        ("gpt_step", 4, 1, {"model": {"pipeline_model_parallel_size": 4}}),
+        (
+            "gpt_step",
+            2,
+            1,
+            {"model": {"tensor_model_parallel_size": 2}, "dist": DECENTRALIZED},
+        ),
+        ("vlm_step", 2, 2, {"model": {**PIPELINE, "variable_seq_lengths": True}}),
+        ("qwen3_vl_step", 2, 2, {}),
+    ],
+    ids=["gpt", "gpt with middle stages", "gpt without parallel_state", "vlm", "qwen3_vl"],
+)
+def test_tokens_have_their_losses_alone_and_validation_is_exact(
+    run, alone, step, ranks, micro_batch, sections
+):
+    records = run(
+        "pretrain",
+        step,
+        ranks=ranks,
+        dataset={"path": "with_val"},
+        train={"micro_batch_size": micro_batch},
+        validation={"eval_iters": 7},
+        **sections,
+    )
+    assert_each_token_has_its_loss_alone(records, alone)
+    assert records[-1].evaluation_losses == [mean_loss(alone, keys_of("with_val"))]
+    is_packed = max(len(keys) for keys, _ in records[-1].training) > micro_batch
+    assert is_packed == (step != "qwen3_vl_step")
+
+
+@pytest.mark.parametrize("step", ["gpt_step", "vlm_step", "qwen3_vl_step"])
+def test_the_model_gets_its_images_and_its_routers_see_the_padding(run, step):
+    dataset = {"path": "chats" if step == "gpt_step" else "pictures", "processor": "processor"}
+    (record,) = run("pretrain", step, dataset=dataset, train={"micro_batch_size": 2})
+    assert all(note["patches"] == 4 * note["image tokens"] for note in record.inputs)
+    assert any(note["patches"] for note in record.inputs) == (step != "gpt_step")
+    assert any(note["padding"] for note in record.inputs)
+    assert not any(note["routed padding"] or note["unrouted tokens"] for note in record.inputs)
+
+
+def test_a_run_saved_on_two_ranks_resumes_on_one_and_notices_other_data(run):
+    settings = {"optimizer": {"lr": 1e-2}, "train": {"train_iters": 6}}
+    undisturbed = run("pretrain", "vlm_step", **settings)
+    stopping = {**settings, "train": {"train_iters": 6, "exit_interval": 3}}
+    saved = run("pretrain", "vlm_step", ranks=2, checkpoint={"save": "saved", "save_interval": 3}, **stopping)
+    resuming = {**settings, "checkpoint": {"load": "saved"}}
+    resumed = run("pretrain", "vlm_step", **resuming)
+    assert rows_by_step(saved, 2) + rows_by_step(resumed, 4) == rows_by_step(undisturbed, 4)
+    assert saved[0].step_losses + resumed[0].step_losses == pytest.approx(
+        undisturbed[0].step_losses, rel=1e-3
+    )
+
+    with pytest.raises(RankError, match=r"UserError.*dataset\.new_data=True"):
+        run("pretrain", "vlm_step", dataset={"path": "more"}, **resuming)
+    changed = run("pretrain", "vlm_step", dataset={"path": "more", "new_data": True}, **resuming)
+    assert keys_in(changed[0].training) == keys_in(
+        run("pretrain", "vlm_step", dataset={"path": "more"})[0].training
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "message"),
+    [
+        (
+            "gpt_step",
+            {"dataset": {"path": "pictures", "processor": "processor"}},
+            "has media, but this training",
+        ),
+        ("qwen3_vl_step", {"dataset": {"pack": True}}, "qwen3_vl_step takes no packed batches"),
+        (
+            "vlm_step",
+            {"dataset": {"step": "gpt_step"}},
+            "dataset.step is 'gpt_step', but the run uses vlm_step",
+        ),
+        ("vlm_step", {"is_wrapped": True}, "name that one in dataset.step"),
+        (
+            "vlm_step",
+            {"model": {"calculate_per_token_loss": False}},
+            "Set model.calculate_per_token_loss=True",
+        ),
+        (
+            "vlm_step",
+            {"model": PIPELINE, "train": {"micro_batch_size": 2}, "ranks": 2},
+            "variable_seq_lengths",
+        ),
+    ],
+)
+def test_what_would_mistrain_is_refused(run, step, options, message):
+    with pytest.raises(RankError, match=f"(?s)UserError.*{message}"):
+        run("pretrain", step, **options)
+
+
+@pytest.mark.parametrize("step", ["gpt_step", "vlm_step"])
+def test_a_step_refuses_the_megatron_layout(run, step):
+    with pytest.raises(RankError, match='got a batch with layout="megatron"'):
+        run("step_on_a_megatron_batch", step)
