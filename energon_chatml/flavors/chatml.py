@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from megatron.energon import Sample
 
+from .._energon.names import FatalSampleError
 from ..conversation.values import fields_of, from_json
+from ..errors import UserError
 from ..media.file_names import in_listed_order
 from ..media.nested import Frames
 from .factory import MediaWebdataset, Parts, decode_utf8, missing_part, parts_with
@@ -23,6 +25,10 @@ class ChatMLSample(Sample):
     videos: list[list[Any]] = field(default_factory=list)
     #: For each clip, its `waveform` and `sampling_rate`.
     audios: list[Any] = field(default_factory=list)
+
+
+class UnknownColoursError(UserError, FatalSampleError):
+    """Stock Energon would skip each sample for any other kind of error, and go on."""
 
 
 class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
@@ -59,6 +65,13 @@ class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
                 extras["video_timestamps"] = timestamps
             fields["videos"] = [list(video) for video in videos]
         fields["conversation"] = _as_json(fields.get("conversation"), extras)
+        has_pais_marks = (fields["imgs"] or videos) and '"second_per_grid_ts"' in fields["conversation"]
+        if has_pais_marks and not self.colours_are_known:
+            raise UnknownColoursError(
+                f"{self.path}: these shards look like those of Pai-Megatron-Patch's converter, which stores "
+                "images with red and blue swapped. Add `swap_red_blue: true` to .nv-meta/dataset.yaml, and "
+                "look at them with `energon-chatml preview`. If faces are blue there, make it `false`."
+            )
         return fields
 
 

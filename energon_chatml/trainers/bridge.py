@@ -152,7 +152,7 @@ class _Run(NamedTuple):
 
 
 def _find_run(dataset: ChatMLDatasetConfig) -> _Run:
-    """Bridge tells a provider nothing of the run, so this reads the arguments of the functions that called it."""
+    """Bridge tells a provider nothing of the run, so this reads the arguments of its callers in Bridge."""
     names: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

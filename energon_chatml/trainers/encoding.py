@@ -11,7 +11,7 @@ from ..encoders.chat.sequences import TokenSequence
 from ..encoders.items import Origin
 from ..errors import DataError, UserError
 
-#: A dataset or a metadataset, or several with their weights. Without weights, each sample comes once an epoch.
+#: A dataset or a metadataset, or several with their weights. Without weights, an epoch has each sample once.
 DataPath = str | os.PathLike[str] | Sequence[tuple[str, float | None]]
 Options = Mapping[str, Any]
 

@@ -1,4 +1,4 @@
-"""Epochs with hard ends, for trainers that count in them. Each has its own plan, and holds every sample once."""
+"""Epochs for a trainer that counts in them. Each has its own plan, and holds every sample once."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

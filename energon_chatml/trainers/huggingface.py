@@ -29,7 +29,7 @@ _STATE_KEY = "EnergonData"
 
 
 def tried_on(model: Any, encoder: ChatMLTaskEncoder) -> ChatMLTaskEncoder:
-    """An `hf` encoder that may pack for `model`, or a `UserError` if its samples would see each other there."""
+    """An `hf` encoder that may pack for `model`, or a `UserError` if samples would see each other."""
     tried = encoder.replace(layout=layout_to_try(model.config.to_dict()))
     try_packs(model, tried, model.device)
     return tried
@@ -79,7 +79,7 @@ class EnergonTrainer(Trainer):
         if self.args.n_gpu > 1 or self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise UserError(
                 "EnergonTrainer gives each GPU whole rows of its own. Start one process for each GPU with "
-                "torchrun or accelerate, and use DDP, FSDP or DeepSpeed without tensor or context parallelism."
+                "torchrun or accelerate, and use neither tensor nor context parallelism."
             )
         self.args.average_tokens_across_devices = False  # `compute_loss` does so, for every kind of model
         self.processing_class = pretrained(processing_class or self.model.name_or_path, "AutoProcessor")
@@ -154,7 +154,7 @@ class EnergonTrainer(Trainer):
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Some models divide by the count that they are given, and others by their own, so they get their own."""
+        """Some models ignore the count that they are given, so this scales each model's own mean."""
         tokens = _trained_tokens(inputs)
         loss, outputs = super().compute_loss(model, inputs, True, tokens.clamp(min=1))
         if model.training and num_items_in_batch is not None:
@@ -206,7 +206,7 @@ class EnergonTrainer(Trainer):
 
 
 class _Progress(TrainerCallback):
-    """The training loader. As a callback it follows the steps, ends the epochs, and fills in the checkpoints."""
+    """The training loader. As a callback, it ends the epochs and puts its position in the checkpoints."""
 
     epochs: Epochs
 

@@ -109,7 +109,7 @@ class EnergonDataModule(LightningDataModule):
 
 
 class _Training:
-    """The training loader as Lightning sees it. `epoch` is the one epoch that it holds, or None if endless."""
+    """The training loader as Lightning sees it. It holds the one `epoch`, or is endless."""
 
     def __init__(self, loader: PlannedLoader, epoch: int | None) -> None:
         self.loader, self._epoch = loader, epoch

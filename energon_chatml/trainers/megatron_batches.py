@@ -28,7 +28,7 @@ class DataRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Source:
-    """Builds this rank's loaders. Every rank of the job must build the same ones, as they measure together."""
+    """Builds this rank's loaders. All ranks must build the same ones, because they measure together."""
 
     encoder: ChatMLTaskEncoder
     pack: bool
@@ -60,7 +60,7 @@ class Source:
 
 
 class TrainingBatches(Iterator[Batch]):
-    """Endless batches, from the row that the trainer has reached, in steps of its current global batch size."""
+    """Endless batches, from the row that the trainer has reached, in steps of its current batch size."""
 
     #: Bridge then saves a single file, and restores it on any number of ranks.
     is_save_state_rank_independent = True

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetsProvider:
-    """What `pretrain()` calls for its data. Make your own to pass options that aren't JSON, such as transforms."""
+    """What `pretrain()` calls for its data. Make your own to pass what isn't JSON, such as transforms."""
 
     encoder_options: Options = field(default_factory=dict)
     loader_options: Options = field(default_factory=dict)

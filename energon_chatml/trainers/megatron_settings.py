@@ -52,7 +52,7 @@ def check_training(settings: Settings) -> None:
             "Remove --overlap-moe-expert-parallel-comm. Its schedule gets no boundaries, so packed samples "
             "would see each other.": bool(settings.overlap_moe_expert_parallel_comm),
             **{
-                f"Remove --{name.replace('_', '-')}. It packs samples itself, and these are packed already.": (
+                f"Remove --{name.replace('_', '-')}. It packs samples, and these are packed already.": (
                     bool(getattr(settings, name))
                 )
                 for name in _OWN_PACKING

@@ -1,4 +1,4 @@
-"""Runs a function on several ranks over gloo. They are forked from one process that has done the slow imports.
+"""Runs a function on several ranks, which are forked from one process that has done the slow imports.
 
 That process computes nothing itself, because one that has run autograd can't fork ranks that do.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",  # Megatron fuses small functions with torch.compile
@@ -25,7 +26,7 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "disabled",
 }
-_SECONDS = 25
+_SECONDS = 120
 
 
 class RankError(Exception):
@@ -33,22 +34,23 @@ class RankError(Exception):
 
 
 @contextlib.contextmanager
-def forked_ranks(module):
+def forked_ranks(module, *, on_gpu=False):
     """Yields `run(name, *arguments, ranks=1, **options)`, which lists each rank's result of `module.name`."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context) as warm:
 
         def run(name, *arguments, ranks=1, **options):
-            return warm.submit(_fork, module, name, ranks, arguments, options).result()
+            return warm.submit(_fork, module, name, ranks, on_gpu, arguments, options).result()
 
         yield run
 
 
-def _fork(module, name, ranks, arguments, options):
-    os.environ.update(_ENVIRONMENT)
+def _fork(module, name, ranks, on_gpu, arguments, options):
+    os.environ.update(_ENVIRONMENT, **{} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     function = getattr(importlib.import_module(module), name)
     with tempfile.TemporaryDirectory() as temporary:
-        folder, context = Path(temporary), multiprocessing.get_context("fork")
+        folder = Path(temporary)
+        context = multiprocessing.get_context("spawn" if on_gpu else "fork")  # CUDA doesn't survive a fork
         processes = [
             context.Process(target=_rank, args=(folder, rank, ranks, function, arguments, options))
             for rank in range(ranks)
@@ -70,6 +72,7 @@ def _fork(module, name, ranks, arguments, options):
 
 
 def _rank(folder, rank, ranks, function, arguments, options):
+    import torch
     import torch.distributed as dist
 
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -77,7 +80,8 @@ def _rank(folder, rank, ranks, function, arguments, options):
     timeout = datetime.timedelta(seconds=_SECONDS)
     faulthandler.dump_traceback_later(_SECONDS - 1)  # shows where a rank hangs
     try:
-        dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments, **options)))
         if dist.is_initialized():
             dist.barrier()

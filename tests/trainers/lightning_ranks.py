@@ -1,6 +1,7 @@
 """What each process does in test_lightning.py."""
 
 import collections
+import functools
 import os
 
 import lightning
@@ -9,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from shards import noise, sound, write_dataset
 from training_data import write_training_data
 
-from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, EnergonDataModule
+from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, EnergonDataModule, build_data_loader
 
 
 class Recorder(lightning.LightningModule):
@@ -43,14 +44,17 @@ def write_data(folder):
     write_dataset(folder / "clips", clips, "audio_text", splits=("train", "val", "test"))
 
 
-def fit(folder, dataset, *, save=None, resume=None, test=False, loader=(), **options):
+def fit(folder, dataset, *, save=None, resume=None, test=False, seq_length=96, loader=(), **options):
     """`clips` is unpacked audio, and any other dataset is packed chats."""
     os.chdir(folder)
     os.environ["MASTER_PORT"] = "0"  # the process group exists, and Lightning needn't look for a port
     if dataset == "clips":
         encoder, settings = AudioTextTaskEncoder(clip_seconds=1), {"batch_size": 2}
     else:
-        encoder, settings = ChatMLTaskEncoder("tokenizer", seq_length=96), {"batch_size": 1, "pack": True}
+        encoder, settings = (
+            ChatMLTaskEncoder("tokenizer", seq_length=seq_length),
+            {"batch_size": 1, "pack": True},
+        )
     data = EnergonDataModule(dataset, encoder, **{"num_workers": 0, **settings, **dict(loader)})
     checkpoints = [
         ModelCheckpoint(save, "{step}", every_n_train_steps=1, save_top_k=-1),
@@ -76,3 +80,16 @@ def fit(folder, dataset, *, save=None, resume=None, test=False, loader=(), **opt
 
 def fit_from_each(folder, dataset, checkpoints, **options):
     return [fit(folder, dataset, resume=checkpoint, **options) for checkpoint in checkpoints]
+
+
+def uneven_seq_length(folder, epochs, **settings):
+    """One at which an epoch of `chats` is longer than the one before it, and another is shorter."""
+    for seq_length in range(80, 200):
+        encoder = ChatMLTaskEncoder(folder / "tokenizer", seq_length=seq_length)
+        build = functools.partial(
+            build_data_loader, folder / "chats", encoder, batch_size=1, pack=True, **settings
+        )
+        lengths = [len(build(epochs=1, first_epoch=epoch, num_workers=0)) for epoch in range(epochs)]
+        if sorted(lengths) not in (lengths, lengths[::-1]):
+            return seq_length
+    raise AssertionError("Every epoch packs alike.")

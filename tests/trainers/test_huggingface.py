@@ -53,7 +53,7 @@ def test_accumulation_gives_the_update_of_one_large_batch(run, by_hand, ranks, b
 
 def test_a_model_that_ignores_the_token_count_trains_alike_and_gets_no_nan_from_fillers(run):
     (whole,) = run("train", "qwen2_audio", per_device_train_batch_size=60, trainer={"pack": False})
-    (parts,) = run("train", "qwen2_audio", gradient_accumulation_steps=60, logging_nan_inf_filter=False)
+    (parts,) = run("train", "qwen2_audio", gradient_accumulation_steps=64, logging_nan_inf_filter=False)
     assert [] in parts.steps[0]
     assert logged(parts, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-4)
     assert np.abs(parts.weights - whole.weights).max() < 1e-5
@@ -116,7 +116,7 @@ def test_the_evaluation_loss_is_the_mean_over_tokens(run, pack):
 
 def test_a_hybrid_is_refused_packed_and_trains_unpacked(run):
     with pytest.raises(
-        RankError, match="UserError: This model doesn't keep packed samples apart.*pack=False"
+        RankError, match=r"UserError: This model doesn't keep packed samples apart.*pack=False"
     ):
         run("train", "lfm2")
     (result,) = run("train", "lfm2", trainer={"pack": False}, per_device_train_batch_size=60)

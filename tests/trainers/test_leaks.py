@@ -76,7 +76,7 @@ def test_an_architecture_that_leaks_is_refused_by_its_config_and_by_trial(
     processor.tokenizer.save_pretrained(tmp_path)
     model.config.save_pretrained(tmp_path)
     tokenizer = type(processor.tokenizer).from_pretrained(tmp_path)
-    with pytest.raises(UserError, match="may see each other in this model, because .*tried_on"):
+    with pytest.raises(UserError, match=r"may see each other in this model, because .*tried_on"):
         ChatMLTaskEncoder(tokenizer, seq_length=256, layout="hf").check_can_pack()
 
 

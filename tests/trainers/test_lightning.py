@@ -38,14 +38,15 @@ def test_validation_and_test_passes_are_whole_after_a_sanity_check(run):
 
 
 def test_packed_epochs_are_true_and_resume_from_anywhere(run):
-    (whole,) = run("fit", "chats", save="epochs", max_epochs=6, loader=(loader := {"packing_buffer_size": 7}))
-    assert [keys_in(whole["train"], epoch) for epoch in range(6)] == [keys_of("chats")] * 6
+    (seq_length,) = run("uneven_seq_length", 4, packing_buffer_size=7)
+    options = {"max_epochs": 4, "seq_length": seq_length, "loader": {"packing_buffer_size": 7}}
+    (whole,) = run("fit", "chats", save="epochs", **options)
+    assert [keys_in(whole["train"], epoch) for epoch in range(4)] == [keys_of("chats")] * 4
     lengths = list(collections.Counter(epoch for epoch, _, _ in whole["train"]).values())
-    assert lengths != sorted(lengths) and lengths != sorted(lengths, reverse=True), "none is longer or shorter"
-    ends = [sum(lengths[: epoch + 1]) for epoch in range(5)]
+    ends = [sum(lengths[: epoch + 1]) for epoch in range(3)]
     starts = {f"epochs/step={step}.ckpt": step for step in (3, *ends, ends[0] + 1, ends[1] - 1)}
     starts |= {f"epochs/epoch={epoch}.ckpt": step for epoch, step in enumerate(ends)}
-    (resumed,) = run("fit_from_each", "chats", list(starts), max_epochs=6, loader=loader)
+    (resumed,) = run("fit_from_each", "chats", list(starts), **options)
     for (checkpoint, step), notes in zip(starts.items(), resumed, strict=True):
         assert notes["train"] == whole["train"][step:], checkpoint
 

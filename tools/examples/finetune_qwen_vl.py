@@ -11,6 +11,7 @@ import transformers
 from tiny_models import tiny_qwen_vl
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
+from energon_chatml.trainers.huggingface import tried_on
 
 
 def main(dataset: str, processor_name: str, steps: int = 20) -> list[float]:
@@ -19,8 +20,8 @@ def main(dataset: str, processor_name: str, steps: int = 20) -> list[float]:
     model = tiny_qwen_vl(processor).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
-    encoder = ChatMLTaskEncoder(processor, seq_length=512, layout="hf", pixels="uint8")
-    loader = build_data_loader(dataset, encoder, batch_size=1, pack=True, packing_buffer_size=100)
+    encoder = tried_on(model, ChatMLTaskEncoder(processor, seq_length=512, layout="hf", pixels="uint8"))
+    loader = build_data_loader(dataset, encoder, batch_size=1, pack=True)
     losses = []
     for step, batch in zip(range(steps), loader, strict=False):
         loss = model(**encoder.to_device(batch, device)).loss

@@ -6,6 +6,7 @@ The megatron-core wheel has no script, so otherwise it is the short one here.
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import os
 import shlex
@@ -22,6 +23,7 @@ import torch
 from megatron.core import mpu, utils
 from megatron.core.enums import ModelType
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training import argument_utils, arguments, get_args, global_vars, initialize, training
 from tiny_gpt import SEQ_LENGTH, SIZES, VOCABULARY, Record, losses_alone  # noqa: F401
 from training_data import tokenized_chats, write_training_data  # noqa: F401
@@ -32,9 +34,9 @@ _FLAGS = (
     f"""
     --tokenizer-type HuggingFaceTokenizer --tokenizer-model tokenizer --data-cache-path cache --num-workers 0
     --seq-length {SEQ_LENGTH} --max-position-embeddings {SEQ_LENGTH} --micro-batch-size 1
-    --position-embedding-type rope --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
-    --lr 0 --lr-decay-style constant --clip-grad 0 --eval-iters 0 --eval-interval 1000
-    --transformer-impl local --use-cpu-initialization --distributed-backend gloo --no-rope-fusion
+    --position-embedding-type rope --untie-embeddings-and-output-weights --attention-dropout 0
+    --hidden-dropout 0 --train-iters 3 --lr 0 --lr-decay-style constant --clip-grad 0 --eval-iters 0
+    --eval-interval 1000 --transformer-impl local --use-cpu-initialization --no-rope-fusion
     --no-masked-softmax-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --no-bias-gelu-fusion
     --no-bias-dropout-fusion --no-one-logger --no-save-rng --no-load-rng
 """.split()
@@ -63,12 +65,45 @@ def pretrain(folder, flags, *, with_our_arguments=True):
     return types.SimpleNamespace(**vars(record))
 
 
+def packed_against_alone(folder):
+    """On the GPU if there is one. For each micro-batch: its device, and its tokens' largest deviation."""
+    flags, notes = (
+        "--data-path chats --global-batch-size 2 --lr 1e-3 --num-workers 2 --init-method-std 0.2",
+        [],
+    )
+    if torch.cuda.is_available() and importlib.util.find_spec("transformer_engine"):
+        flags += " --transformer-impl transformer_engine --bf16"
+    else:  # Megatron's own attention takes no packs
+        DotProductAttention.forward = no_gpu.attention
+
+    def forward_step(iterator, model):
+        batch = get_batch(iter([given := next(iterator)]))
+        losses, loss_function = _forward_step(iter([given]), model)
+        tokens, labels, bounds = batch["tokens"], batch["labels"], batch["cu_seqlens"][0].tolist()
+        with torch.no_grad():
+            cuts = map(slice, bounds, bounds[1:])
+            alone = torch.cat([model(tokens[:, cut], None, None, labels=labels[:, cut]) for cut in cuts], 1)
+            notes.append((losses.device.type, ((losses - alone) * batch["loss_mask"]).abs().max().item()))
+        return losses, loss_function
+
+    _prepare(folder, flags)
+    megatron.training.pretrain = lambda *arguments: training.pretrain(*arguments[:3], forward_step)
+    _own_script(megatron_lm.add_arguments)
+    return notes
+
+
 def _prepare(folder, flags):
     os.chdir(folder)
+    divisor = VOCABULARY // (2 if "--tensor-model-parallel-size" in flags else 1)
+    sys.argv = ["pretrain_gpt.py", *_FLAGS, f"--make-vocab-size-divisible-by={divisor}", *shlex.split(flags)]
+    initialize._compile_dependencies = lambda *_, **__: None  # it builds helpers for Megatron's own datasets
+    if not torch.cuda.is_available():
+        _stand_in_for_the_gpu()
+
+
+def _stand_in_for_the_gpu():
     no_gpu.install()
-    sys.argv = ["pretrain_gpt.py", *_FLAGS, *shlex.split(flags)]
-    if "--train-iters" not in flags:
-        sys.argv += ["--train-iters", "3"]
+    sys.argv += ["--distributed-backend", "gloo"]
     initialize_megatron = training.initialize_megatron
 
     def initialize_on_cpu(**options):
@@ -84,8 +119,6 @@ def _prepare(folder, flags):
     training.initialize_megatron = initialize_on_cpu
     for name in ("set_jit_fusion_options", "warmup_training_kernels", "report_memory"):
         setattr(training, name, lambda *_, **__: None)
-    initialize._compile_dependencies = lambda *_, **__: None
-    sys.argv += ["--make-vocab-size-divisible-by", str(VOCABULARY // (2 if "tensor-model" in flags else 1))]
 
 
 def _checkouts_script(add_arguments):
@@ -115,7 +148,7 @@ def get_batch(iterator):
     args, tensor_rank = get_args(), mpu.get_tensor_model_parallel_rank()
     given = next(iterator) if tensor_rank == 0 else {}
     batch = utils.get_batch_on_this_tp_rank(
-        {name: given.get(name) for name in _FIELDS},
+        {name: given[name].cuda(non_blocking=True) if name in given else None for name in _FIELDS},
         has_cu_seqlens=args.sft or args.dataloader_inter_document_masking,
         dynamic_cp=False,
         create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,

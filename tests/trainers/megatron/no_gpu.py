@@ -26,7 +26,7 @@ class _EverythingOnCpu(torch.overrides.TorchFunctionMode):
         return func(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
 
 
-def _attention(self, query, key, value, attention_mask, *, packed_seq_params=None, **_):
+def attention(self, query, key, value, attention_mask, *, packed_seq_params=None, **_):
     """As Transformer Engine's: causal within each row or, given boundaries, within each segment."""
 
     def causal(*tensors):  # each is [tokens, rows, heads, channels]
@@ -68,5 +68,5 @@ def install():
     cuda.get_device_properties = lambda *_: MagicMock(major=9)
     cuda.get_rng_state = lambda *_: torch.get_rng_state()
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
-    DotProductAttention.forward = _attention
+    DotProductAttention.forward = attention
     utils.tex = types.SimpleNamespace(thd_get_partitioned_indices=_context_parallel_indices)

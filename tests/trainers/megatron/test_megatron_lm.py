@@ -71,7 +71,7 @@ def test_a_run_saved_on_two_ranks_resumes_on_one(run, undisturbed, saved_on_two)
 
 def test_changed_data_is_noticed_and_may_start_from_its_beginning(run, saved_on_two):
     flags = "--data-path more --global-batch-size 4 --lr 1e-2 --train-iters 6"
-    with pytest.raises(RankError, match="UserError.*--chatml-new-data"):
+    with pytest.raises(RankError, match=r"UserError.*--chatml-new-data"):
         run("pretrain", f"{flags} --load saved")
     saving = "--save changed --save-interval 4 --exit-interval 4"
     changed = run("pretrain", f"{flags} --load saved --chatml-new-data {saving}")

@@ -1,4 +1,4 @@
-"""Importing this makes Megatron-Bridge's training loop importable without the libraries that it never calls here."""
+"""After this import, Megatron-Bridge's training loop imports without the libraries that it won't need."""
 
 import builtins
 import importlib
