@@ -66,7 +66,7 @@ def collate_all(dataset: datasets.Dataset, collator: Callable[..., Any]) -> None
         pass
 
 
-def text_pairs(scratch: Path, count: int = 2000) -> None:
+def text_pairs(scratch: Path, count: int = 1000) -> None:
     from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
 
     tokenizer, (rows, samples) = qwen_chat_tokenizer(), made_up_pairs(count, [])

@@ -121,7 +121,7 @@ class ChatTokenizer:
                 # These are rendered again, because templates treat the last turn differently.
                 shorter = [
                     turn if index in kept else dataclasses.replace(turn, weight=0)
-                    for index, turn in enumerate(turns[: max(kept) + 1])
+                    for index, turn in enumerate(turns)
                 ]
                 sequences += self._fitting(shorter, tools, media, max_tokens, truncate=True)[0]
         return sequences, overflow
@@ -144,7 +144,8 @@ class ChatTokenizer:
                 spans.append((index, weight))
 
         if media:
-            media = media[: sum(len(turn.media) for turn in turns[: max(answers) + 1])]
+            if left_out := turns[max(answers) + 1 :]:
+                media = media[: len(media) - sum(len(turn.media) for turn in left_out)]
             self._family.check_kinds(media)
         ids, indexes, context = self.expanded(text, media, places, transcript.cut)
         sequence = TokenSequence(

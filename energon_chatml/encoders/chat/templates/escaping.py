@@ -8,7 +8,6 @@ import re
 import uuid
 from collections.abc import Collection
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -61,11 +60,10 @@ class EscapingTokenizer:
     def escape_turn(self, turn: Turn) -> Turn:
         """The turn as it is rendered. Its text parts are joined, so it has no `part_weights`."""
         parts = turn.parts
-        is_one_text = len(parts) == 1 and not (
-            turn.reasoning or turn.tool_calls or turn.tool_call_id or turn.name
-        )
-        if is_one_text and not turn.part_weights and self.escape(parts[0]) is parts[0]:
-            return turn
+        if not (turn.reasoning or turn.tool_calls or turn.tool_call_id or turn.name or turn.part_weights):
+            text = parts[0] if len(parts) == 1 else "".join(parts)
+            if self.escape(text) is text and (len(parts) < 2 or _join_neighbours(parts) == parts):
+                return turn
         return Turn(
             role=turn.role,
             parts=[
@@ -112,10 +110,10 @@ class EscapingTokenizer:
 
 def _join_neighbours(parts: list[str | Media]) -> list[str | Media]:
     """Templates put text parts side by side, where two halves would make a token."""
-    if len(parts) < 2:
-        return parts
-    joined: list[str | Media] = []
-    for is_media, group in groupby(parts, lambda part: isinstance(part, Media)):
-        neighbours = list(group)
-        joined += neighbours if is_media else ["".join(neighbours)]
+    joined = parts[:1]
+    for part in parts[1:]:
+        if isinstance(part, Media) or isinstance(joined[-1], Media):
+            joined.append(part)
+        else:
+            joined[-1] += part
     return joined

@@ -41,8 +41,9 @@ class Renderer:
                     add_generation_prompt=prompt,
                     **self.options,
                 )
-            chat = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
-            return _compiled(self.owner.chat_template)({**self._variables, **chat})
+            return _compiled(self.owner.chat_template)(
+                self._variables, messages=messages, tools=tools or None, add_generation_prompt=prompt
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise DataError(
                 "template_refused",
@@ -86,7 +87,7 @@ def find_renderer(processor: Any, options: dict[str, Any]) -> Renderer | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(source: str) -> Callable[[dict[str, Any]], str]:
+def _compiled(source: str) -> Callable[..., str]:
     """The template in transformers' own sandbox, which gives the same answers here, only sooner."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
