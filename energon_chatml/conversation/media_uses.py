@@ -1,6 +1,6 @@
 """The files that a row names, with their spans, frame rates and sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..media.file_names import kind_of
@@ -28,18 +28,21 @@ _ID_KEYS = {
 }
 _EMBEDDED = ("bytes", "path", "array", "sampling_rate")
 
-MediaUses = dict[Media, list[MediaUse]]
+_ANY_KEY = _ALL_KEYS.union(*_ID_KEYS.values())
+
+MediaUses = Mapping[Media, Sequence[MediaUse]]
+NO_MEDIA: MediaUses = dict.fromkeys(Media, ())
 
 
 def media_of_row(reading: Reading, *, ids_name_files: bool) -> MediaUses:
     """The row's files of each kind, in order. Typed parts that name no file take the listed ones."""
     fields = reading.fields
-    uses: MediaUses = {kind: [] for kind in _KEYS}
-    if reading.parts or not _ALL_KEYS.isdisjoint(fields):
-        for kind in _KEYS:
-            typed = [use for part_kind, use in reading.parts if part_kind is kind]
-            listed = _listed(kind, reading)
-            uses[kind] = _matched(typed, listed, kind, reading) if typed else listed
+    if not reading.parts and _ANY_KEY.isdisjoint(fields):
+        return NO_MEDIA
+    uses = {kind: _listed(kind, reading) for kind in _KEYS}
+    for kind in uses if reading.parts else ():
+        if typed := [use for part_kind, use in reading.parts if part_kind is kind]:
+            uses[kind] = _matched(typed, uses[kind], kind, reading)
     if ids_name_files and fields and not any(uses.values()):
         for kind, names in _ID_KEYS.items():
             uses[kind] = [MediaUse(file) for file in as_list(take(fields, *names))]
@@ -153,7 +156,10 @@ def _count(fields: Fields, name: str) -> int | None:
 
 def _listed(kind: Media, reading: Reading) -> list[MediaUse]:
     fields = reading.fields
-    listed = next((files for name in _KEYS[kind] if (files := as_list(fields.pop(name, None)))), [])
+    plural, singular = _KEYS[kind]
+    if plural not in fields and singular not in fields:
+        return []
+    listed = as_list(fields.pop(plural, None)) or as_list(fields.pop(singular, None))
     if kind is Media.VIDEO and listed and all(kind_of(item) == "image" for item in listed):
         listed = [listed]
     return [use_of(reference, kind, reading) for reference in listed]

@@ -105,7 +105,7 @@ class Turn:
     def to_openai(self, *, typed_parts: bool = False) -> dict[str, Any]:
         """The message that chat templates take. Content is a string unless it needs typed parts."""
         message: dict[str, Any] = {"role": self.role}
-        if typed_parts or self.media:
+        if typed_parts or Media in map(type, self.parts):
             message["content"] = [
                 {"type": part.value} if isinstance(part, Media) else {"type": "text", "text": part}
                 for part in self.parts or [""]

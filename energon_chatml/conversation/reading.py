@@ -1,6 +1,6 @@
 """What is gathered while one row is parsed, beside its conversation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ class Reading:
     fields: Fields
     unread: Unread
     #: One entry for each typed media part. Its `file` is None if the part names none.
-    parts: list[tuple[Media, MediaUse]] = field(default_factory=list)
+    parts: list[tuple[Media, MediaUse]]
     #: How many turns the row gave as the prompt of its answer, where it sets the two apart.
     prompt_turns: int = 0
 

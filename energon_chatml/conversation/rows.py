@@ -6,10 +6,8 @@ from typing import Any
 import msgspec
 
 from ..errors import DataError
-from .dialects import dialect_of
-from .dialects.chats import add_columns, has_messages
-from .dialects.preferences import add_label, add_rejected
-from .media_uses import MediaUses, media_of_row
+from .dialects import chats, dialect_of, preferences
+from .media_uses import NO_MEDIA, MediaUses, media_of_row
 from .model import Conversation, Media
 from .objects import place_objects
 from .placement import place_media, place_named_files
@@ -19,6 +17,7 @@ from .tools import settle_tools
 from .values import Fields, as_text, fields_of, from_json, malformed, take
 from .weights import join_answers
 
+_COLUMNS = frozenset((*chats.KEYS, *preferences.KEYS))
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -27,25 +26,36 @@ def has_dialect(row: dict[str, Any]) -> bool:
     return dialect_of(fields_of(row, "the row")) is not None
 
 
-def parse_row(row: object, unread: Unread | None = None) -> tuple[Conversation, MediaUses]:
-    """Parse a source row. Also returns its files of each kind, in order.
+def parse_row(row: object) -> tuple[Conversation, MediaUses]:
+    """Parse a source row. Also returns its files of each kind, in order."""
+    return parse_fields(_row_fields(row), [])
+
+
+def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUses]:
+    """Like `parse_row`, for fields with lower-case names and no nulls, which it uses up.
 
     Every key of the row, its messages and their parts that isn't understood is added to `unread`.
     """
-    reading = Reading(_row_fields(row), [] if unread is None else unread)
+    reading = Reading(fields, unread, [])
     conversation = _parse(reading)
-    if not reading.parts and not any(map(reading.fields.get, _MEDIA_KEYS)):
-        place_named_files(conversation.turns, reading)
-    is_chat = len(conversation.turns) > 1
-    uses = media_of_row(reading, ids_name_files=is_chat)
-    _place(conversation, {kind: len(found) for kind, found in uses.items()}, reading.fields)
-    if conversation.turns and not any(turn.role == "assistant" for turn in conversation.turns):
+    turns = conversation.turns
+    has_tags = has_answer = False
+    for turn in turns:
+        has_answer = has_answer or turn.role == "assistant"
+        for part in turn.parts:
+            has_tags = has_tags or "<" in part
+    if has_tags and not reading.parts and not any(map(fields.get, _MEDIA_KEYS)):
+        place_named_files(turns, reading)
+    uses = media_of_row(reading, ids_name_files=len(turns) > 1)
+    if has_tags or reading.parts or uses is not NO_MEDIA or len(turns) == 1:
+        _place(conversation, {kind: len(found) for kind, found in uses.items()}, fields)
+    if turns and not has_answer:
         raise DataError(
             "no_answer",
             "the chat has no assistant turn, so nothing to train on. Add an answer, or name its column with "
             "--column answer=NAME.",
         )
-    reading.leave(reading.fields)
+    unread += fields.items()
     return conversation, uses
 
 
@@ -53,8 +63,8 @@ def parse_stored(stored: Any, counts: Mapping[Media, int]) -> Conversation:
     """Parse a shard's conversation, ours or another tool's, beside which `counts` media are stored."""
     if (ours := decode(stored, counts)) is not None:
         return ours
-    reading = Reading(_row_fields(from_json(stored, "the conversation")), [])
-    is_pair = not has_messages(reading.fields)
+    reading = Reading(_row_fields(from_json(stored, "the conversation")), [], [])
+    is_pair = not chats.has_messages(reading.fields)
     conversation = _parse(reading)
     if is_pair and conversation.turns and (options := take(reading.fields, "choices", "options")):
         raise malformed("the list of choices", options, "we don't know how to word it. Put it in the prompt")
@@ -95,13 +105,14 @@ def _parse(reading: Reading) -> Conversation:
 
 
 def _complete(conversation: Conversation, reading: Reading) -> None:
-    """What all dialects share. Most rows have no key left by now."""
-    if reading.fields:
-        add_rejected(conversation, reading)
+    """What all dialects share."""
+    has_columns = not _COLUMNS.isdisjoint(reading.fields)
+    if has_columns:
+        preferences.add_rejected(conversation, reading)
     conversation.turns = join_answers(conversation.turns)
-    if reading.fields:
-        add_columns(conversation, reading)
-        add_label(conversation, reading.fields)
+    if has_columns:
+        chats.add_columns(conversation, reading)
+        preferences.add_label(conversation, reading.fields)
     settle_tools(conversation, reading)
 
 

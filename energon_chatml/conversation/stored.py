@@ -34,8 +34,9 @@ def as_stored(conversation: Conversation) -> dict[str, Any]:
         stored["document"] = Turn("assistant", conversation.document).to_openai(typed_parts=True)["content"]
     else:
         stored["turns" if is_misread else "conversations"] = [_message(turn) for turn in conversation.turns]
-        if not all(turn.weight or turn.role != "assistant" for turn in conversation.turns):
-            stored[MASKED_TURNS] = True
+        for turn in conversation.turns:
+            if not turn.weight and turn.role == "assistant":
+                stored[MASKED_TURNS] = True
     if conversation.tools:
         stored["tools"] = conversation.tools
     if conversation.video_timestamps:
@@ -71,7 +72,7 @@ def _format_2_fields(conversation: Conversation) -> dict[str, Any]:
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    message = turn.to_openai(typed_parts=bool(turn.part_weights))
+    message = turn.to_openai(typed_parts=True) if turn.part_weights else turn.to_openai()
     if turn.weight != 1:
         message["weight"] = turn.weight or 0
     if turn.part_weights:

@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from ..errors import DataError
@@ -9,6 +10,7 @@ from .model import Conversation, ToolCall, Turn
 from .reading import Reading
 from .values import as_list, as_text, fields_of, from_json, malformed, merged, take
 
+_ROLE = attrgetter("role")
 _CALL_BLOCK = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _RESULT_BLOCK = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 _TOOLS_BLOCK = re.compile(r"\n?<tools>\s*[\[{].*?</tools>", re.DOTALL)
@@ -69,7 +71,7 @@ def settle_tools(conversation: Conversation, reading: Reading) -> None:
     """Bring a chat that uses tools to the form that templates render, with each tag and tool once."""
     turns = conversation.turns
     lists_tools = turns[0].role == "system" and any("<tools>" in part for part in turns[0].parts)
-    if not (conversation.tools or lists_tools or any(turn.role == "tool" for turn in turns)):
+    if not (conversation.tools or lists_tools or "tool" in map(_ROLE, turns)):
         return
     if lists_tools and conversation.tools:
         _list_tools_once(conversation)
@@ -79,7 +81,7 @@ def settle_tools(conversation: Conversation, reading: Reading) -> None:
 
 def _settled(turns: list[Turn], tools: list[dict[str, Any]], reading: Reading) -> list[Turn]:
     settled: list[Turn] = []
-    for role, group in groupby(turns, lambda turn: turn.role):
+    for role, group in groupby(turns, _ROLE):
         if role == "tool":
             results = [result for turn in group for result in _untagged_results(turn)]
             settled += _in_order_of_calls(results, settled[-1].tool_calls if settled else [])

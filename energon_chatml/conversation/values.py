@@ -1,5 +1,6 @@
 """Reading the loosely typed values of users' rows."""
 
+import functools
 import math
 import reprlib
 from typing import Any
@@ -25,14 +26,29 @@ def fields_of(value: object, place: str) -> Fields:
     """A copy of an object's fields. Nulls are absent fields, since Parquet fills gaps with them."""
     if not isinstance(value, dict):
         raise malformed(place, value, "it must be a JSON object")
-    return {name: item for name, item in lower_case_names(value).items() if item is not None}
+    return without_nulls(lower_case_names(value))
+
+
+def without_nulls(fields: Fields) -> Fields:
+    """`fields` themselves if they have no null."""
+    for item in fields.values():
+        if item is None:
+            return {name: item for name, item in fields.items() if item is not None}
+    return fields
 
 
 def lower_case_names(value: dict[Any, Any]) -> Fields:
+    if _are_lower_case(tuple(value)):
+        return dict(value)
     fields = {str(name).strip().lower(): item for name, item in value.items()}
     if len(fields) == len(value):
         return fields
     return merged(*({str(name).strip().lower(): item} for name, item in value.items()))
+
+
+@functools.lru_cache(maxsize=256)  # a file's rows nearly always have the same keys
+def _are_lower_case(names: tuple[object, ...]) -> bool:
+    return all(isinstance(name, str) and name == name.strip().lower() for name in names)
 
 
 def merged(*objects: Fields) -> Fields:

@@ -66,7 +66,7 @@ def join_answers(turns: list[Turn]) -> list[Turn]:
     """Neighbouring assistant messages are one turn, as long as they run: reasoning, text, calls."""
     joined: list[Turn] = []
     for turn in turns:
-        if turn.role == "assistant" and joined and _continues(joined[-1], turn):
+        if joined and turn.role == "assistant" == joined[-1].role and _continues(joined[-1], turn):
             _absorb(joined[-1], turn)
         else:
             joined.append(turn)
@@ -74,7 +74,7 @@ def join_answers(turns: list[Turn]) -> list[Turn]:
 
 
 def _continues(first: Turn, second: Turn) -> bool:
-    if first.role != "assistant" or (first.name and second.name and first.name != second.name):
+    if first.name and second.name and first.name != second.name:
         return False
     if first.tool_calls:
         return not (second.parts or second.reasoning)

@@ -7,7 +7,7 @@ from ..conversation.dialects import ROW_KEYS, dialect_of
 from ..conversation.dialects.pairs import CAPTIONS
 from ..conversation.media_uses import OPTION_KEYS
 from ..conversation.reading import Unread
-from ..conversation.values import Fields, as_list, lower_case_names
+from ..conversation.values import Fields, as_list, lower_case_names, without_nulls
 from ..errors import UserError
 from ..media.file_names import EXTENSIONS, kind_of
 
@@ -49,7 +49,7 @@ class Columns:
     def rename(self, row: dict[Any, Any], unread: Unread) -> tuple[Fields, dict[str, Any]]:
         """The row's fields, nulls included, and the columns to keep. Those set aside go to `unread`."""
         fields = lower_case_names(row)
-        kept = {name: fields[name] for name in self.keep if fields.get(name) is not None}
+        kept = {name: fields[name] for name in self.keep if fields.get(name) is not None} if self.keep else {}
         if self.mapping:
             fields = self._mapped(fields, unread)
         for name in self.ignore:
@@ -87,8 +87,7 @@ def type_of(row: object) -> SampleType | None:
     """The type that a row, or a shard's sample, would have by itself. Its names are in lower case."""
     if not isinstance(row, dict):
         return "chat" if isinstance(row, list) else None
-    fields = {name: value for name, value in row.items() if value is not None}
-    if dialect_of(fields):
+    if dialect_of(fields := without_nulls(row)):
         return "chat"
     if fields.get("image") or fields.get("images"):
         return "captioned-image"

@@ -1,19 +1,30 @@
 """A source row as the samples that it will make, before any media file is read."""
 
 import contextlib
+import functools
 import reprlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..conversation import Conversation, Media, parse_row
-from ..conversation.dialects import dialect_of
-from ..conversation.dialects.pairs import CAPTIONS, is_video_caption
-from ..conversation.media_uses import SPAN_ENDS, SPAN_STARTS, MediaUses, apply_row_options, take_span, use_of
+from ..conversation import Conversation, Media
+from ..conversation.dialects import VIDEO_CAPTION, dialect_of
+from ..conversation.dialects.pairs import CAPTIONS
+from ..conversation.media_uses import (
+    NO_MEDIA,
+    OPTION_KEYS,
+    SPAN_ENDS,
+    SPAN_STARTS,
+    MediaUses,
+    apply_row_options,
+    take_span,
+    use_of,
+)
 from ..conversation.reading import MediaUse, Reading, Unread
-from ..conversation.values import Fields, as_list, as_number, as_text, malformed, take
+from ..conversation.rows import parse_fields
+from ..conversation.values import Fields, as_list, as_number, as_text, malformed, take, without_nulls
 from ..errors import DataError
 from .columns import FILE_NAMES, Columns, SampleType
-from .leftovers import Doubt, Judge, kind_of_name
+from .leftovers import Doubt, Judge, is_harmless, kind_of_name
 from .transforms import Transform
 
 _MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
@@ -77,73 +88,73 @@ class Drafter:
             elif not isinstance(one, dict):
                 raise malformed("the row", one, "it must be a JSON object")
             fields, kept = self.columns.rename(one, unread)
-            for each in self._one_for_each_caption(fields):
-                drafts.append(self._draft(each, dict(kept), unread.copy()))
+            if name := self._list_of_captions(fields):
+                drafts += [
+                    self._draft(fields | {name: text}, kept.copy(), unread.copy()) for text in fields[name]
+                ]
+            else:
+                drafts.append(self._draft(fields, kept, unread))
         return drafts
 
-    def _one_for_each_caption(self, fields: Fields) -> list[Fields]:
-        if not _CAPTIONS.isdisjoint(fields) and (self.sample_type != "chat" or _is_captioned_video(fields)):
-            name = next((name for name in CAPTIONS if fields.get(name)), None)
-            if name and isinstance(fields[name], list):
-                return [fields | {name: caption} for caption in fields[name]]
-        return [fields]
+    def _list_of_captions(self, fields: Fields) -> str | None:
+        """The name of the column, if the row has several captions."""
+        for name, value in fields.items():
+            if type(value) is list and value and name in _CAPTIONS:
+                is_first = name == next(filter(fields.get, CAPTIONS))
+                if is_first and (
+                    self.sample_type != "chat" or dialect_of(without_nulls(fields)) is VIDEO_CAPTION
+                ):
+                    return name
+        return None
 
     def _draft(self, fields: Fields, kept: dict[str, Any], unread: Unread) -> Draft:
         if self.sample_type == "chat":
-            conversation, uses = parse_row(fields, unread)
+            conversation, uses = parse_fields(without_nulls(fields.copy()), unread)
         else:
             conversation, uses = _parse_captioned(fields, unread, self.sample_type)
         conversation.meta = kept
-        return Draft(
-            conversation, uses, self._account_for(unread, fields, conversation, uses) if unread else set()
-        )
-
-    def _account_for(
-        self, unread: Unread, fields: Fields, conversation: Conversation, uses: MediaUses
-    ) -> set[str]:
-        """Keep, leave out or refuse each key. An option may name "message.note" as "note" too."""
-        keep, ignore = self.columns.keep, self.columns.ignore
-        judge = Judge(conversation, uses, [name for name, _ in unread], is_chat=self.sample_type == "chat")
-        columns_kept, left_out = set(conversation.meta), set()
-        doubts: dict[str, tuple[Doubt, object]] = {}
+        if self.columns.keep:
+            unread = self._without_kept(unread, kept)
+        left_out, doubtful = set(), []
         for name, value in unread:
-            short = name.rpartition(".")[2]
-            if name in columns_kept:
-                continue
-            if value is not None and (name in keep or short in keep):  # one value from each message or part
-                conversation.meta.setdefault(name, []).append(value)
-                continue
             left_out.add(name)
-            is_empty = value is None or (isinstance(value, str | list | dict) and not value)
-            if not (is_empty or name in ignore or short in ignore) and (doubt := judge.doubt(name, value)):
-                doubts.setdefault(name, (doubt, value))
-        if doubts:
-            raise UnknownContent(_advice(doubts, fields))
-        return left_out
+            if not is_harmless(name, value) and not _is_listed(name, self.columns.ignore):
+                doubtful.append((name, value))
+        if doubtful:
+            judge = Judge(conversation, uses, left_out, is_chat=self.sample_type == "chat")
+            doubts = {name: (doubt, value) for name, value in doubtful if (doubt := judge.doubt(name, value))}
+            if doubts:
+                raise UnknownContent(_advice(doubts, fields))
+        return Draft(conversation, uses, left_out)
+
+    def _without_kept(self, unread: Unread, kept: dict[str, Any]) -> Unread:
+        """Columns are kept already. A key of messages or parts is kept here, as a list of its values."""
+        others = []
+        for name, value in [pair for pair in unread if pair[0] not in kept]:
+            if value is not None and _is_listed(name, self.columns.keep):
+                kept.setdefault(name, []).append(value)
+            else:
+                others.append((name, value))
+        return others
 
 
-def _is_captioned_video(fields: Fields) -> bool:
-    dialect = dialect_of({name: value for name, value in fields.items() if value is not None})
-    return dialect is not None and dialect.matches is is_video_caption
+def _is_listed(name: str, names: list[str]) -> bool:
+    """An option may name "message.note" as "note" too."""
+    return name in names or name.rpartition(".")[2] in names
 
 
 def _parse_captioned(row: Fields, unread: Unread, sample_type: SampleType) -> tuple[Conversation, MediaUses]:
     kind = Media.IMAGE if sample_type == "captioned-image" else Media.AUDIO
-    fields = {name: value for name, value in row.items() if value is not None}
+    fields = without_nulls(row.copy())
     if dialect_of(fields):
         raise _unmatched(row, f"it is a chat, in a dataset of the type {sample_type}. Convert chats apart")
-    reading = Reading(fields, unread)
-    # Without a column for the file, the id may name it.
-    own_keys = (kind.value, f"{kind.value}s")
-    has_other_media = any(fields.get(name) for name in _MEDIA_KEYS if name not in own_keys)
-    keys = own_keys if has_other_media else (*own_keys, *FILE_NAMES, f"{kind.value}_id", "url", "id")
-    key = next((name for name in keys if name in row), "")
+    key = _key_of_file(kind, tuple(row), tuple(filter(fields.get, _MEDIA_KEYS)))
     if len(files := as_list(fields.get(key))) != 1:
         why = f"it names {len(files)} {kind.value} files and needs one. Try --column {kind.value}=NAME"
         raise _unmatched(row, why)
     row_id = take(fields, "id", "image_id", "audio_id")
     fields.pop(key, None)
-    use = use_of(files[0], kind, reading)
+    use = use_of(files[0], kind, Reading(fields, unread, []))
     caption = take(fields, *CAPTIONS)
     caption = None if caption in (None, "", []) else as_text(caption, "the caption")
     if caption is None and kind is Media.AUDIO:
@@ -151,13 +162,21 @@ def _parse_captioned(row: Fields, unread: Unread, sample_type: SampleType) -> tu
     if _CAPTIONS.isdisjoint(row) and any(_may_be_caption(name, value) for name, value in fields.items()):
         why = "none is known as a caption. Give --column caption=NAME, or --column caption= for none"
         raise _unmatched(row, why)
-    uses: MediaUses = {Media.IMAGE: [], Media.VIDEO: [], Media.AUDIO: [], kind: [use]}
-    if fields:
+    uses = {**NO_MEDIA, kind: [use]}
+    if not OPTION_KEYS.isdisjoint(fields):
         apply_row_options(fields, uses)
-        if kind is Media.AUDIO and use.start_seconds is None and use.end_seconds is None:
-            _take_segment(fields, use)
-        reading.leave(fields)
+    if fields and kind is Media.AUDIO and use.start_seconds is None and use.end_seconds is None:
+        _take_segment(fields, use)
+    unread += fields.items()
     return Conversation(text=caption, id=row_id), uses
+
+
+@functools.lru_cache(maxsize=256)
+def _key_of_file(kind: Media, keys: tuple[str, ...], filled_media_keys: tuple[str, ...]) -> str:
+    """Without a column for media of any kind, the row's id may name its file."""
+    candidates = (kind.value, f"{kind.value}s")
+    others = () if filled_media_keys else (*FILE_NAMES, f"{kind.value}_id", "url", "id")
+    return next((name for name in (*candidates, *others) if name in keys), "")
 
 
 def _take_segment(fields: Fields, use: MediaUse) -> None:

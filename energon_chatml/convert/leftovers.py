@@ -16,6 +16,7 @@ from ..conversation.media_uses import MediaUses
 from ..conversation.values import as_flag
 from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
+from .prose import is_prose, repeats, texts_of
 
 _TEXT_KEYS = ROW_KEYS - {"id", "label", "objects", *PASSAGES_OR_NAMES} | {"hint", "explanation"}
 #: What the name of a key suggests that it holds.
@@ -31,7 +32,8 @@ _NAMES = {
     "mask": "masked",
     "verdict": "labels?",
     "span": r"((audio|video|clip|segment)_?)?((start|begin|end|stop)(_?(time|sec|seconds|ms|s|frame))?|"
-    "offset)|.*timestamps?|span|segments?",
+    "offset)|span|segments?",
+    "time": ".*timestamps?",
     # What is said about a row, and not in it. It may be longer than other values before we ask.
     "about": r"(.*_)?(licen[cs]es?|copyright|rights|citation|title|authors?|source|dataset|topic|"
     "subject|category|domain|tags|url|uri|key|status|sha256|hash|md5|exif|error_message|split|"
@@ -39,20 +41,13 @@ _NAMES = {
 }
 _NAME_KINDS = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _NAMES.items()))
 _STEERS_A_TURN = re.compile(r"(message|part)\..*(train|learn|loss|mask|weight)")
+_WEB = ("http://", "https://")
+_PLAIN_KINDS = (None, "about", "time")
+_EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
+_JSON_OPENINGS = ('{"', '["', "[{", "[null")
+_NOT_PLAIN = _EMBEDDED_MEDIA + _JSON_OPENINGS
 # A longer text with the address of an image is a web page, and not that image's caption.
 _MAX_CAPTION_CHARACTERS = 1000
-# What a model's template puts around a conversation.
-_TEMPLATE = re.compile(
-    r"Below is an instruction that describes a task[^\n#]*?completes the request\.|<\|[^|<>]*\|>|</?\w+>|"
-    r"\[/?\w+\]|<</?SYS>>|#+ ?\w+:?|\b(?:system|user|human|assistant|model|question|answer|input|output)\b:?",
-    re.IGNORECASE,
-)
-_WORD = re.compile(r"\S*[^\W\d_]\S*")
-# Scripts without spaces between words: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_NOT_WORDS = re.compile(r"\W+")
-_SENTENCE_ENDS = tuple(".?!。？！।؟")
-_MAX_LINES_COMPARED = 200
 
 
 class Doubt(NamedTuple):
@@ -64,24 +59,42 @@ class Doubt(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def kind_of_name(name: str) -> str | None:
+    if _STEERS_A_TURN.match(name):
+        return "steering"
     found = _NAME_KINDS.fullmatch(name.rpartition(".")[2])
     return found and found.lastgroup
+
+
+def is_harmless(name: str, value: Any) -> bool:
+    """The quick answer for most leftovers, which needs no look at the rest of the row."""
+    kind = kind_of_name(name)
+    if type(value) is not str:
+        is_number = type(value) in (int, float, bool)
+        return (
+            (is_number and kind in _PLAIN_KINDS)
+            or value is None
+            or (type(value) in (list, dict) and not value)
+        )
+    if kind in _PLAIN_KINDS and value.isascii() and value.count(" ") < 2 and "\n" not in value:
+        return not (value.startswith(_NOT_PLAIN) or ("." in value and _names_media(value)))
+    return not value
 
 
 class Judge:
     """Compares one row's leftovers with what was understood of it."""
 
     def __init__(
-        self, conversation: Conversation, uses: MediaUses, names: list[str], *, is_chat: bool
+        self, conversation: Conversation, uses: MediaUses, names: set[str], *, is_chat: bool
     ) -> None:
         self.conversation, self.uses, self.names, self.is_chat = conversation, uses, names, is_chat
+        self._texts: list[str] | None = None
 
     def doubt(self, name: str, value: object) -> Doubt | None:
         kind = kind_of_name(name)
-        if _STEERS_A_TURN.match(name) or (
-            name in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)
-        ):
+        if kind == "steering" or (name in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)):
             return Doubt("may say what is trained", None)
+        if kind == "text" and type(value) is str and self._repeats(value):
+            return None
         if kind and (doubt := self._doubt_by_name(kind, name, value)):
             return doubt
         if isinstance(value, int | float):
@@ -92,12 +105,12 @@ class Judge:
             if self._is_other_media(inner_name, leaf):
                 return Doubt("names a media file", kind_of(leaf.partition("?")[0]) or "image")
             is_about = kind == "about" or kind_of_name(inner_name) == "about"
-            if _is_prose(leaf, is_about=is_about) and not self._repeats(leaf):
+            if is_prose(leaf, is_about=is_about) and not self._repeats(leaf):
                 return self._text_doubt("holds prose")
         return None
 
     def _doubt_by_name(self, kind: str, name: str, value: Any) -> Doubt | None:
-        if kind == "options" or (kind == "letter" and {"a", "b"} <= set(self.names)):
+        if kind == "options" or (kind == "letter" and {"a", "b"} <= self.names):
             prompts = "".join(
                 part for turn in self.conversation.turns if turn.role == "user" for part in turn.parts
             )
@@ -110,8 +123,8 @@ class Judge:
                 return self._text_doubt("holds text")
         elif kind == "media" and not any(self.uses.values()) and isinstance(value, str | list):
             return Doubt("may name a media file", "image")
-        elif kind == "span" and (self.uses[Media.VIDEO] or self.uses[Media.AUDIO]):
-            if isinstance(value, list) or "timestamp" not in name:
+        elif kind in ("span", "time") and (self.uses[Media.VIDEO] or self.uses[Media.AUDIO]):
+            if kind == "span" or isinstance(value, list):
                 edge = "end" if re.search("end|stop", name) else "start"
                 return Doubt("may mark a span", f"{'video' if self.uses[Media.VIDEO] else 'audio'}_{edge}")
         elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
@@ -123,13 +136,12 @@ class Judge:
         return Doubt(f"{what} that isn't in the sample", ours)
 
     def _is_other_media(self, name: str, text: str) -> bool:
-        if text.startswith(("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")):
+        if text.startswith(_EMBEDDED_MEDIA):
             return True
-        is_url = text.startswith(("http://", "https://"))
-        if "\n" in text or not is_media_name(text.partition("?")[0] if is_url else text.strip()):
+        if not _names_media(text):
             return False
         files = [use.file for uses in self.uses.values() for use in uses]
-        if is_url:  # beside a file, it says where that came from
+        if text.startswith(_WEB):  # beside a file, it says where that came from
             return not files and len(self.conversation.text or "") < _MAX_CAPTION_CHARACTERS
         if not files:
             return True
@@ -141,26 +153,15 @@ class Judge:
         return _stem(text) not in map(_stem, named)
 
     def _repeats(self, text: str) -> bool:
-        """Whether the sample holds this text, or the text is the sample's own in some template."""
-        texts = self._texts
-        if any(text in own for own in texts):
-            return True
-        rest = text
-        for own in sorted(texts, key=len, reverse=True):
-            for piece in [own] if own in rest else own.splitlines()[:_MAX_LINES_COMPARED]:
-                rest = rest.replace(piece.strip(), " ", 1) if piece.strip() else rest
-        if len(rest) < len(text) and len(_WORD.findall(rest := _TEMPLATE.sub(" ", rest))) < 2:
-            return not _UNSPACED.search(rest)
-        return _plain(text) in _plain(" ".join(texts))
+        if self._texts is None:
+            self._texts = texts_of(self.conversation)
+        return repeats(text, self._texts)
 
-    @functools.cached_property
-    def _texts(self) -> list[str]:
-        conversation = self.conversation
-        turns = conversation.turns + conversation.rejected
-        parts = [*conversation.document, *(part for turn in turns for part in (*turn.parts, turn.reasoning))]
-        calls = [call for turn in turns for call in turn.tool_calls]
-        texts = [text for text in (conversation.text, *parts) if text and type(text) is str]
-        return texts + ([msgspec.json.encode([calls, conversation.tools]).decode()] if calls else [])
+
+def _names_media(text: str) -> bool:
+    return "\n" not in text and is_media_name(
+        text.partition("?")[0] if text.startswith(_WEB) else text.strip()
+    )
 
 
 def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
@@ -179,7 +180,7 @@ def _column_for_flag(kind: str, name: str) -> str | None:
 
 def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator[tuple[str, str | bytes]]:
     """The texts and bytes anywhere in a value, each with the nearest key above it."""
-    if isinstance(value, str) and value.startswith(('{"', '["', "[{", "[null")):
+    if isinstance(value, str) and value.startswith(_JSON_OPENINGS):
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             value = msgspec.json.decode(value)
     if isinstance(value, dict):
@@ -194,20 +195,6 @@ def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator
             yield name, value
     elif with_numbers and type(value) in (int, float):
         yield name, str(value)
-
-
-def _is_prose(text: str, *, is_about: bool) -> bool:
-    """Seven words or more, or three that end as a sentence does."""
-    if text.isascii() and text.count(" ") + text.count("\n") < 2:
-        return False
-    start = text[:2000]
-    words = len(_WORD.findall(start)) + len(_UNSPACED.findall(start)) // 2
-    is_sentence = text.rstrip("\"'”’) \n").endswith(_SENTENCE_ENDS)
-    return words >= ((12 if is_sentence else 25) if is_about else (3 if is_sentence else 7))
-
-
-def _plain(text: str) -> str:
-    return _NOT_WORDS.sub(" ", text).casefold().strip()
 
 
 def _stem(path: str) -> str:

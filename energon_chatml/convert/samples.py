@@ -8,6 +8,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from ..conversation import Conversation, Media
+from ..conversation.media_uses import NO_MEDIA
 from ..conversation.stored import as_stored
 from ..errors import DataError
 from ..media.images import Picture
@@ -46,7 +47,9 @@ def fingerprints_of(stored: dict[str, Any], media: Sequence[bytes]) -> list[int]
     The id, the label and the kept columns are no part of the content.
     """
     fingerprints = list(map(xxh3_64_intdigest, media))
-    content = next((stored[name] for name in _CONTENT_FIELDS if name in stored), None)
+    for name in _CONTENT_FIELDS:
+        if (content := stored.get(name)) is not None:
+            break
     fingerprints.append(xxh3_64_intdigest(_encode((content, fingerprints))))
     return fingerprints
 
@@ -60,6 +63,9 @@ def _encode(value: object) -> bytes:
 
 def _chat(draft: Draft, files: MediaFiles) -> Sample:
     conversation, uses = draft.conversation, draft.uses
+    if uses is NO_MEDIA:
+        stored = as_stored(conversation)
+        return Sample({"json": _encode(stored)}, fingerprints_of(stored, ()))
     images = []
     for number, use in enumerate(uses[Media.IMAGE]):
         image, original = files.image(use)

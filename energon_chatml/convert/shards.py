@@ -3,7 +3,6 @@
 import contextlib
 import tarfile
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import BinaryIO
 
 import msgspec
@@ -16,6 +15,8 @@ from .samples import Sample
 
 BLOCK = tarfile.BLOCKSIZE
 _CACHED_BYTES = 8 << 20
+_NAME_BYTES = 100
+_PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
 _TEMPLATE = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)  # a plain file: mode 644, mtime 0, no owner
 _MODE_AND_OWNER, _MTIME, _REST = _TEMPLATE[100:124], _TEMPLATE[136:148], _TEMPLATE[156:]
 _TEMPLATE_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _REST)
@@ -58,28 +59,37 @@ class ShardWriter(contextlib.ExitStack):
         self.files: list[AnyPath] = []
         self._file: BinaryIO | None = None
         self._cached_bytes = 0
+        self._offsets = [0]
 
     def add(self, key: str, sample: Sample, tied_to_val: tuple[str, int] | None = None) -> None:
-        sizes = {name: len(content) for name, content in sample.parts.items()}
-        file = self._file_for(Entry(key, sizes, sample.fingerprints, tied_to_val))
+        sizes: dict[str, int] = {}
+        pieces: list[bytes] = []
         for name, content in sample.parts.items():
-            file.write(_header(f"{key}.{name}".encode(), len(content)))
-            file.write(content)
-            file.write(bytes(-len(content) % BLOCK))
+            size = sizes[name] = len(content)
+            path = f"{key}.{name}".encode()
+            pieces += (
+                path.ljust(_NAME_BYTES, b"\0"),
+                _header_after_name(sum(path), size),
+                content,
+                _PADDING[size % BLOCK],
+            )
+        self._write(Entry(key, sizes, sample.fingerprints, tied_to_val), pieces)
 
     def copy(self, entry: Entry, members: bytes) -> None:
         """Add a sample as it stood in another shard."""
-        self._file_for(entry).write(members)
+        self._write(entry, [members])
 
-    def _file_for(self, entry: Entry) -> BinaryIO:
+    def _write(self, entry: Entry, pieces: list[bytes]) -> None:
         if self._file is None:
             self._file = self.enter_context(self._writing())
         if self._cached_bytes >= _CACHED_BYTES:
             leave_the_cache(self._file)
             self._cached_bytes = 0
-        self._cached_bytes += sum(entry.part_sizes.values())
+        self._file.writelines(pieces)
+        size = sum(map(len, pieces))
+        self._cached_bytes += size
+        self._offsets.append(self._offsets[-1] + size)
         self.entries.append(entry)
-        return self._file
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[BinaryIO]:
@@ -90,12 +100,11 @@ class ShardWriter(contextlib.ExitStack):
         self.files = [self.path, self.listing_path]
         if self.indexed:
             self.files.append(self.path.with_suffix(".tar.idx"))
-            offsets = [0, *accumulate(entry.size for entry in self.entries)]
-            self.journal.write(self.files[-1], encode_offsets(offsets))
+            self.journal.write(self.files[-1], encode_offsets(self._offsets))
 
 
-def _header(name: bytes, size: int) -> bytes:
-    """What `TarInfo.tobuf` gives, in a tenth of its time."""
+def _header_after_name(name_sum: int, size: int) -> bytes:
+    """The rest of what `TarInfo.tobuf` gives, in a tenth of its time."""
     octal_size = b"%011o\0" % size
-    checksum = b"%06o\0 " % (_TEMPLATE_SUM + sum(name) + sum(octal_size))
-    return b"".join((name.ljust(100, b"\0"), _MODE_AND_OWNER, octal_size, _MTIME, checksum, _REST))
+    checksum = b"%06o\0 " % (_TEMPLATE_SUM + name_sum + sum(octal_size))
+    return b"".join((_MODE_AND_OWNER, octal_size, _MTIME, checksum, _REST))

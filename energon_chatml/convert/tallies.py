@@ -41,8 +41,12 @@ class Tally(msgspec.Struct):
                 self.kept.update(draft.conversation.meta)
                 self.pairs += bool(draft.conversation.rejected)
                 self.labelled_bad += draft.conversation.label is False
-        for name in sorted(left_out):
-            self._count(name, 1)
+        counts = self.left_out
+        for name in left_out if left_out <= counts.keys() else sorted(left_out):
+            if name in counts:
+                counts[name] += 1
+            else:
+                self._count(name, 1)
 
     def save(self, journal: Journal, number: int) -> AnyPath:
         path = journal.task_file(number, "tally")

@@ -45,7 +45,7 @@ def parse_chat(reading: Reading) -> Conversation:
 
 def parse_answer(answer: Any, reading: Reading) -> list[Turn]:
     """An answer that is given as text, as a message or as messages."""
-    if is_messages(answer) and not (isinstance(answer, dict) and isinstance(answer.get("role"), list)):
+    if type(answer) is not str and is_messages(answer):
         return parse_messages(as_list(answer), reading)
     text = as_text(answer, "the answer")
     return [Turn("assistant", [text] if text else [])]

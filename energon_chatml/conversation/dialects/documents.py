@@ -16,7 +16,7 @@ KEYS = ("text_list", "image_info")
 
 def is_obelics(fields: Fields) -> bool:
     texts = fields.get("texts")
-    return isinstance(texts, list) and "images" in fields and all(isinstance(t, str | None) for t in texts)
+    return isinstance(texts, list) and all(isinstance(t, str | None) for t in texts)
 
 
 def parse_obelics(reading: Reading) -> Conversation:
@@ -32,10 +32,6 @@ def parse_obelics(reading: Reading) -> Conversation:
             reading.parts.append((Media.IMAGE, use_of(image, Media.IMAGE, reading)))
         _add_text(parts, text, "\n\n")
     return Conversation([Turn("assistant", parts)])
-
-
-def is_mmc4(fields: Fields) -> bool:
-    return "text_list" in fields and "image_info" in fields
 
 
 def parse_mmc4(reading: Reading) -> Conversation:
@@ -57,7 +53,7 @@ def parse_mmc4(reading: Reading) -> Conversation:
     return Conversation([Turn("assistant", parts)])
 
 
-def is_tagged_text(fields: Fields) -> bool:
+def has_image_tags(fields: Fields) -> bool:
     text = fields.get("text")
     return isinstance(text, str) and "<image>" in text and bool(fields.get("images") or fields.get("image"))
 

@@ -11,7 +11,7 @@ from ..values import Fields, as_list, fields_of, malformed, merged, take
 KEYS = ("contents", "systeminstruction", "system_instruction")
 
 
-def has_contents(fields: Fields) -> bool:
+def has_parts(fields: Fields) -> bool:
     match fields.get("contents"):
         case [{"parts": _}, *_]:
             return True

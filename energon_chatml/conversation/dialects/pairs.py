@@ -16,69 +16,82 @@ PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")
 CAPTIONS = ("caption", "captions", "text", "txt", "transcription", "transcript", "sentence")
 # These are the answer only in a row that has none of ANSWERS.
 _OTHER_ANSWERS = ("multiple_choice_answer", "answers", "solution", "target", "targets")
-_ANY_ANSWER = frozenset((*ANSWERS, *_OTHER_ANSWERS))
+ANY_ANSWER = frozenset((*ANSWERS, *_OTHER_ANSWERS))
+BESIDE_A_QUESTION = (*ANSWERS, "answers", "label", "question_id")
 KEYS = (*PROMPTS, *CAPTIONS, *_OTHER_ANSWERS, "history")
 _JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 _JSON_TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
 
 
-def is_pair(fields: Fields) -> bool:
-    if fields.keys().isdisjoint(PROMPTS):
-        return False
-    return not _ANY_ANSWER.isdisjoint(fields) or (
-        "question" in fields and isinstance(fields.get("label"), str)
-    )
+def answers_in_label(fields: Fields) -> bool:
+    return isinstance(fields.get("label"), str)
 
 
 def parse_pair(reading: Reading) -> Conversation:
     fields = reading.fields
-    is_apart = any(is_messages(fields.get(name)) for name in PROMPTS)  # as in TRL and Nemotron
-    prompt, answer = parse_prompt(reading), _take_answer(reading)
+    listed = _listed_prompt(reading)
+    prompt, answer = listed or _joined_prompt(reading), _take_answer(reading)
     if "solution" in fields:
         add_reasoning(answer[-1], fields, "solution")
-    return answered(prompt, answer, reading) if is_apart else Conversation(prompt + answer)
+    return answered(prompt, answer, reading) if listed else Conversation(prompt + answer)
 
 
 def parse_prompt(reading: Reading) -> list[Turn]:
     """The turns before the answer."""
+    return _listed_prompt(reading) or _joined_prompt(reading)
+
+
+def _listed_prompt(reading: Reading) -> list[Turn]:
+    """TRL and Nemotron give the prompt as messages."""
+    for name, value in reading.fields.items():
+        if type(value) is not str and name in PROMPTS and is_messages(value):
+            return parse_messages(as_list(reading.fields.pop(name)), reading)
+    return []
+
+
+def _joined_prompt(reading: Reading) -> list[Turn]:
+    """The history, and then an instruction with its question or Alpaca's "input"."""
     fields = reading.fields
-    for name in PROMPTS:
-        if is_messages(fields.get(name)):
-            return parse_messages(as_list(fields.pop(name)), reading)
+    turns = _history(history, reading) if (history := fields.pop("history", None)) else []
+    texts = {name: as_text(fields.pop(name), f'"{name}"') for name in PROMPTS if name in fields}
+    if texts.get("instruction") and texts["instruction"] in texts.get("prompt", ""):
+        fields["prompt"] = texts.pop("prompt")  # probably the instruction again, in some model's template
+    text = "\n".join(dict.fromkeys(filter(None, texts.values())))
+    return [*turns, Turn("user", [text] if text else [])]
+
+
+def _history(history: object, reading: Reading) -> list[Turn]:
     turns = []
-    for number, pair in enumerate(as_list(from_json(fields.pop("history", None) or None, '"history"')), 1):
+    for number, pair in enumerate(as_list(from_json(history, '"history"')), 1):
         if is_messages(pair):
             turns += parse_messages([pair], reading)
         elif isinstance(pair, list) and len(pair) == 2:
             turns += exchange(pair[0], pair[1], f"history entry {number}")
         else:
             raise malformed(f'entry {number} of "history"', pair, "it must be a [prompt, answer] pair")
-    texts = {name: as_text(fields[name], f'"{name}"') for name in PROMPTS if name in fields}
-    if texts.get("instruction") and texts["instruction"] in texts.get("prompt", ""):
-        del texts["prompt"]  # probably the instruction again, in some model's template
-    for name in texts:
-        del fields[name]
-    text = "\n".join(dict.fromkeys(filter(None, texts.values())))
-    return [*turns, Turn("user", [text] if text else [])]
+    return turns
 
 
 def _take_answer(reading: Reading) -> list[Turn]:
     fields = reading.fields
-    if _ANY_ANSWER.isdisjoint(fields):
+    if ANY_ANSWER.isdisjoint(fields):
         return parse_answer(fields.pop("label"), reading)
-    given = {name: value for name in ANSWERS if (value := fields.pop(name, "")) != ""}
-    name = next(iter(given), None) or next((n for n in _OTHER_ANSWERS if fields.get(n, "") != ""), None)
-    if name is None:
-        return parse_answer("", reading)
-    if len(given) > 1 and len(set(map(str, given.values()))) > 1:
-        raise DataError(
-            "malformed_row",
-            f"the row has different answers in {list(given)}. Leave one out: --ignore {list(given)[-1]}",
-        )
-    answer = given[name] if given else fields.pop(name)
+    name = ""
+    answer: Any = ""
+    for other in ANSWERS:
+        if other in fields and (value := fields.pop(other)) != "":
+            if name and str(value) != str(answer):
+                raise DataError(
+                    "malformed_row",
+                    f"the row has different answers in {[name, other]}. Leave one out: --ignore {other}",
+                )
+            name, answer = other, value
+    if not name:
+        name = next((other for other in _OTHER_ANSWERS if fields.get(other, "") != ""), "")
+        answer = fields.pop(name) if name else ""
     if name == "multiple_choice_answer" and fields.pop("answers", None):
         reading.note("answers")
-    if isinstance(answer, list | dict) and not is_messages(answer):
+    if isinstance(answer, (list, dict)) and not is_messages(answer):
         answer = _commonest(answer, name, reading)
     return parse_answer(str(answer) if isinstance(answer, bool) else answer, reading)
 
@@ -113,7 +126,7 @@ def asks_in_text(fields: Fields) -> bool:
         return False
     if "answers" in fields or any(fields.get(name, "") != "" for name in ANSWERS):
         return True
-    is_question = text.rstrip().endswith(("?", "？")) and isinstance(fields.get("label"), str)
+    is_question = text.rstrip().endswith(("?", "？")) and answers_in_label(fields)
     return not fields.keys().isdisjoint(("image", "images", "video")) and (
         is_question or "question_id" in fields
     )
@@ -122,11 +135,13 @@ def asks_in_text(fields: Fields) -> bool:
 def parse_question_in_text(reading: Reading) -> Conversation:
     fields = reading.fields
     fields["question"] = fields.pop("text")
-    return parse_pair(reading) if is_pair(fields) else Conversation(parse_prompt(reading))
+    if ANY_ANSWER.isdisjoint(fields) and not answers_in_label(fields):
+        return Conversation(parse_prompt(reading))
+    return parse_pair(reading)
 
 
-def is_video_caption(fields: Fields) -> bool:
-    return bool(fields.get("video") or fields.get("videos")) and not fields.keys().isdisjoint(CAPTIONS)
+def has_video(fields: Fields) -> bool:
+    return bool(fields.get("video") or fields.get("videos"))
 
 
 def parse_video_caption(reading: Reading) -> Conversation:
@@ -138,10 +153,8 @@ def parse_video_caption(reading: Reading) -> Conversation:
     return Conversation(turns if turns[1].parts else turns[:1])
 
 
-def is_xlam(fields: Fields) -> bool:
-    answers = fields.get("answers")
-    if "tools" not in fields or fields.keys().isdisjoint(PROMPTS):
-        return False
+def answers_with_calls(fields: Fields) -> bool:
+    answers = fields["answers"]
     if isinstance(answers, list):
         return all(isinstance(call, dict) and "name" in call for call in answers)
     return isinstance(answers, str) and answers.lstrip().startswith("[")

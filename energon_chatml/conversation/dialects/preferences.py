@@ -13,10 +13,10 @@ from ..weights import join_answers
 from .chats import MESSAGE_LISTS, answered, has_messages, make_context, parse_answer
 from .pairs import PROMPTS, parse_prompt
 
-_CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages")
 _REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages")
 _LABELS = ("label", "kto_tag")
-KEYS = (*_CHOSEN, *_REJECTED, *_LABELS)
+KEYS = (*CHOSEN, *_REJECTED, *_LABELS)
 _VERDICTS = {
     **dict.fromkeys(("good", "desirable", "chosen", "correct"), True),
     **dict.fromkeys(("bad", "undesirable", "rejected", "incorrect", "wrong"), False),
@@ -25,12 +25,12 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
 def has_chosen(fields: Fields) -> bool:
-    return not fields.keys().isdisjoint(_CHOSEN) and _answer_key(fields, _CHOSEN) is not None
+    return _answer_key(fields, CHOSEN) is not None
 
 
 def parse_chosen(reading: Reading) -> Conversation:
     fields = reading.fields
-    chosen = _parse_side(fields.pop(_answer_key(fields, _CHOSEN) or ""), reading)
+    chosen = _parse_side(fields.pop(_answer_key(fields, CHOSEN) or ""), reading)
     if any(turn.role == "user" for turn in chosen):  # it holds the prompt too
         return Conversation(chosen)
     if reading.parts:
@@ -59,7 +59,7 @@ def add_rejected(conversation: Conversation, reading: Reading) -> None:
     if (name := _answer_key(reading.fields, _REJECTED)) is None:
         return
     turns, start = conversation.turns, conversation.answer_start
-    aside = Reading({}, reading.unread)
+    aside = Reading({}, reading.unread, [])
     rejected = _parse_side(reading.fields.pop(name), aside)
     if any(turn.role == "user" for turn in rejected):
         if turns[0].role == "system" and rejected[0].role != "system":
