@@ -10,20 +10,20 @@ import numpy as np
 import torch
 
 from ....media.buffers import recycled
+from ...pixels import Normalization
 
 _OUTPUTS_IN_BLOCK = 32
 
 
-def resize_in_floats(pixels: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """Float32 [3, height, width] from uint8 [H, W, 3], on any device."""
+def normalized_and_resized(
+    pixels: torch.Tensor, normalization: Normalization, size: tuple[int, int]
+) -> torch.Tensor:
+    """Float32 [3, height, width] from uint8 [H, W, 3], on any device. The two steps commute."""
+    shape, (height, width) = (3, *pixels.shape[:2]), size
+    planes = _floats(*shape) if pixels.is_cpu else pixels.new_empty(shape, dtype=torch.float32)
+    normalization.normalize(pixels.view(1, 1, -1, 3), planes.view(1, 3, 1, -1))
     if not pixels.is_cpu:
-        planes = pixels.permute(2, 0, 1).float()
-        return torch.nn.functional.interpolate(planes[None], (height, width), mode="bicubic", antialias=True)[
-            0
-        ]
-    planes = _floats(3, *pixels.shape[:2])
-    for channel, plane in enumerate(planes.numpy()):
-        plane[...] = pixels.numpy()[..., channel]
+        return torch.nn.functional.interpolate(planes[None], size, mode="bicubic", antialias=True)[0]
     if planes.shape[1] != height:
         source, planes = planes, _floats(3, height, planes.shape[2])
         for outputs, inputs, weights in _blocks(source.shape[1], height):

@@ -10,14 +10,14 @@ from ....conversation import Media
 from ....errors import UserError
 from ....media.audio import Recording
 from ....media.images import Picture, PixelBudget
-from ...pixels import decoded_for
+from ...pixels import Normalization, decoded_for
 from ...transport import allocate, outbound
 from ..example import Video
 from ..templates.template import ChatTemplate
 from . import processors
 from .audio import AudioFeatures
 from .base import FamilyOptions
-from .float_resize import resize_in_floats
+from .float_resize import normalized_and_resized
 from .tensors import integers
 from .tuned import Decoded, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
 
@@ -44,9 +44,9 @@ class NemotronOmni(TunedFamily):
         self._patch_range = images.min_num_patches, share(1, *limits)
         if share(1, *limits) != share(10_000, *limits):
             raise ValueError("an image's size depends on how many others there are")
-        self._mean_and_std = {
-            Media.IMAGE: 255 * torch.tensor([images.image_mean, images.image_std]),
-            Media.VIDEO: 255 * torch.tensor([videos.norm_mean, videos.norm_std]),
+        self._normalizations = {
+            Media.IMAGE: Normalization(images.image_mean, images.image_std, 1 / 255),
+            Media.VIDEO: Normalization(videos.norm_mean, videos.norm_std, 1 / 255),
         }
         self._run = processor.image_start_token + processor.image_token + processor.image_end_token
         self.audio = AudioFeatures(processor, "input_features_mask")
@@ -123,18 +123,14 @@ class NemotronOmni(TunedFamily):
         return len(sizes), frames // self._step_frames, 3 * self._step_frames, height, width
 
     def _fill(self, out: torch.Tensor, kind: Media, frames: list[torch.Tensor], sizes: list[Sizes]) -> None:
-        mean, std = self._mean_and_std[kind].to(out.device).view(2, 3, 1, 1)
-        start = 0
-        for frame, (_, _, height, width) in zip(
-            frames, (size for item in sizes for size in item), strict=True
-        ):
-            planes = resize_in_floats(frame, height, width).sub_(mean).div_(std)
+        targets = [(height, width) for item in sizes for _, _, height, width in item]
+        pieces = out.view(-1).split([3 * height * width for height, width in targets])
+        for frame, size, piece in zip(frames, targets, pieces, strict=True):
+            planes = normalized_and_resized(frame, self._normalizations[kind], size)
             if kind is Media.IMAGE:
-                planes = planes.view(3, -1, self._patch, width // self._patch, self._patch).permute(
-                    1, 3, 0, 2, 4
-                )
-            out.view(-1)[start : start + planes.numel()].view(planes.shape).copy_(planes)
-            start += planes.numel()
+                planes = planes.view(3, -1, self._patch, size[1] // self._patch, self._patch)
+                planes = planes.permute(1, 3, 0, 2, 4)
+            piece.view(planes.shape).copy_(planes)
 
     def _size(self, item: Picture | Video) -> tuple[int, int]:
         rows, columns = self._grid(item)

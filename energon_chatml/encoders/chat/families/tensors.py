@@ -39,13 +39,15 @@ class PatchTensor:
         else:
             out = allocate((total, 3, self.depth, area), np.float32)
         start = 0
+        written: dict[tuple[int, ...], np.ndarray] = {}
         for first in range(0, len(frames), self.frames):
             rows = out[start : start + frames[first].size // (3 * area)]
-            patches = rows if as_uint8 else recycled((len(rows), self.frames, area, 3), np.uint8)
-            for offset in range(self.frames):
-                cut_patches(frames[first + offset], patches[:, offset], self.size, self.merge)
-            if not as_uint8:
-                self.settings.normalize(torch.from_numpy(patches), torch.from_numpy(rows))
+            group = frames[first : first + self.frames]
+            # The two answers of a preference pair share their decoded media.
+            if (earlier := written.setdefault(tuple(map(id, group)), rows)) is rows:
+                self._write(group, rows)
+            else:
+                rows[...] = earlier
             start += len(rows)
         return outbound(out if as_uint8 else out.reshape(total, *self.row_shape))
 
@@ -54,6 +56,14 @@ class PatchTensor:
             out = patches.new_empty((len(patches), 3, self.depth, patches.shape[2]), dtype=torch.float32)
             self.settings.normalize(patches, out)
             tensors[self.name] = out.view(len(out), *self.row_shape)
+
+    def _write(self, frames: list[np.ndarray], rows: np.ndarray) -> None:
+        as_uint8 = rows.dtype == np.uint8
+        patches = rows if as_uint8 else recycled((len(rows), self.frames, rows.shape[-1], 3), np.uint8)
+        for offset, frame in enumerate(frames):
+            cut_patches(frame, patches[:, offset], self.size, self.merge)
+        if not as_uint8:
+            self.settings.normalize(torch.from_numpy(patches), torch.from_numpy(rows))
 
 
 def cut_patches(frame: np.ndarray, patches: np.ndarray, size: tuple[int, int], merge: int = 1) -> None:
