@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,13 +14,14 @@ import transformers
 from encoded import packed, padded, sample, sequences, trained_texts
 from family_models import tiny_model
 from family_processors import FAMILIES, IS_OLD_RELEASE, small_processor
-from shards import jpeg, messages, noise, opened, sound
+from shards import jpeg, messages, noise, opened, sound, write_dataset
 
-from energon_chatml import ChatMLTaskEncoder
+from energon_chatml import ChatMLTaskEncoder, build_data_loader
 from energon_chatml.conversation import Conversation, Media, Turn
 from energon_chatml.encoders.chat.families import separate_image_attention
 from energon_chatml.encoders.chat.families.tuned import TunedFamily
 from energon_chatml.errors import UserError
+from energon_chatml.trainers.huggingface import tried_on
 
 OMNI = ["qwen2_5_omni", "qwen3_omni"]
 WITH_AUDIO = [name for name in FAMILIES if name in (*OMNI, "nemotron", "gemma4")]
@@ -229,8 +231,9 @@ def test_gemmas_image_attention_stays_inside_each_packed_sample(name, attention)
     model.set_attn_implementation({"text_config": attention})
     chats = [Chat("image", images((90, 60))), Chat(""), Chat("image image", images(*ODD_SIZES[:2]))]
     alone = torch.cat([model(**by_processor(name, chat)).logits[0] for chat in chats])
-    separate_image_attention(model)
-    batch = packed(encoder_of(name), *(chat.sample() for chat in chats))
+    with pytest.raises(UserError, match="prepare the model first"):
+        encoder_of(name).check_can_pack()
+    batch = packed(tried_on(model, encoder_of(name)), *(chat.sample() for chat in chats))
     torch.testing.assert_close(model(**batch).logits[0], alone, atol=2e-4, rtol=0)
 
 
@@ -301,3 +304,26 @@ def test_the_planners_patches_are_those_that_the_tower_gets(name):
         [pixels] = [value for key, value in by_processor(name, chat).items() if "pixel_values" in key]
         depth = 2 if name.startswith(("qwen", "glm")) or (name == "nemotron" and chat.videos) else 1
         assert encoder_of(name).size_of(sequence).patches == pixels.numel() // (3 * depth * patch**2)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in FAMILIES if name in ("qwen3_omni", "glm46v", "nemotron", "gemma4")]
+)
+def test_packs_come_the_same_from_shards_through_a_worker(name, tmp_path):
+    samples = [chat.sample() for chat in chats_for(name)]
+    parts = [
+        {"json": one.conversation}
+        | {
+            part: pickle.dumps(media)
+            for part, media in (("jpgs", one.imgs), ("videos", one.videos), ("wavs", one.audios))
+            if media
+        }
+        for one in samples
+    ]
+    encoder = encoder_of(name, layout="megatron", pixels="uint8")
+    path = write_dataset(tmp_path, parts)
+    [batch] = build_data_loader(path, encoder, batch_size=1, pack=True, epochs=1, num_workers=1)
+    in_order = [samples[int(key.rpartition("/")[2])] for key in batch.sample_keys]
+    assert len(in_order) == len(samples)
+    expected = packed(encoder_of(name, layout="megatron"), *in_order)
+    torch.testing.assert_close(dict(encoder.to_device(batch, "cpu")), dict(expected), atol=0, rtol=0)

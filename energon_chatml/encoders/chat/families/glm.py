@@ -61,7 +61,8 @@ class Glm4V(GridFamily):
     def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
         if not self.gives_videos_as_images or len({type(item) for item, _ in decoded}) < 2:
             return super().collate_pixels(decoded)
-        frames, grids = [], []
+        frames: list[np.ndarray] = []
+        grids = []
         for item, pixels in decoded:
             [(steps, rows, columns)] = self.grids(item)
             frames += pixels if isinstance(item, Video) else pixels * self.step_frames
