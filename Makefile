@@ -1,18 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
-# A pip constraints file, for `make versions`.
-CONSTRAINTS ?=
+CONSTRAINTS ?= tests/constraints-usual.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
 
-.PHONY: demo test lint bench versions oldest newest bare browser
+# The second environment has megatron-core 0.21 and Energon 8. pyenv finds python3.12 only when it is told to.
+NEWEST := PYTHON="PYENV_VERSION=3.12 python3.12" VENV=.venv-newest CONSTRAINTS=tests/constraints-newest.txt
+MEGATRON_TESTS := tests/trainers/with_megatron
+
+.PHONY: demo test suite environment lint bench checkouts gpu versions oldest newest bare browser
 
 demo: $(VENV)/.package
 	$(BIN)/energon-chatml demo
 
-test: $(VENV)/.tests browser
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+test: browser
+	$(MAKE) suite TESTS="--ignore $(MEGATRON_TESTS)"
+	$(MAKE) suite $(NEWEST) TESTS="$(MEGATRON_TESTS) tests/loading tests/_energon"
+
+suite: $(VENV)/.tests
+	$(PYTEST) $(TESTS)
+
+environment: $(VENV)/.tests
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -22,13 +32,27 @@ lint: $(VENV)/.tests
 bench: $(VENV)/.tests
 	$(BIN)/python tools/benchmarks/bench.py
 
+# make checkouts MEGATRON_LM=... PAI=... runs those projects' own scripts on our batches, on the CPU.
+checkouts:
+	@test -f "$(MEGATRON_LM)/pretrain_gpt.py" -a -d "$(PAI)/megatron_patch" || \
+		(echo "Set MEGATRON_LM and PAI to checkouts of Megatron-LM and Pai-Megatron-Patch." && false)
+	$(MAKE) environment $(NEWEST)
+	MEGATRON_LM="$(abspath $(MEGATRON_LM))" PAI="$(abspath $(PAI))" .venv-newest/bin/pytest --quiet \
+		$(MEGATRON_TESTS)/test_megatron_lm.py $(MEGATRON_TESTS)/checkout_pai.py
+
+gpu:
+	$(MAKE) environment $(NEWEST)
+	@.venv-newest/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	.venv-newest/bin/pytest --quiet $(MEGATRON_TESTS)/test_gpu.py
+	.venv-newest/bin/python tools/benchmarks/bench_row_times.py
+
 versions: oldest newest bare
 
-oldest:
-	$(MAKE) test PYTHON=python3.10 VENV=.venv-oldest CONSTRAINTS=tests/constraints-oldest.txt
+oldest: browser
+	$(MAKE) suite PYTHON="PYENV_VERSION=3.10 python3.10" VENV=.venv-oldest CONSTRAINTS=tests/constraints-oldest.txt
 
-newest:
-	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest
+newest: browser
+	$(MAKE) suite $(NEWEST)
 
 # No extras, from a built wheel, outside the checkout.
 bare:

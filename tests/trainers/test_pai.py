@@ -1,4 +1,4 @@
-"""The `pai` layout, and Pai's shards. megatron/checkout_pai.py runs Pai's own `get_batch`."""
+"""The `pai` layout, and Pai's shards. with_megatron/checkout_pai.py runs Pai's own `get_batch`."""
 
 import numpy as np
 import pytest
