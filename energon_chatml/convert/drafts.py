@@ -4,7 +4,9 @@ import contextlib
 import functools
 import reprlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from ..conversation import Conversation, Media
 from ..conversation.dialects import VIDEO_CAPTION, dialect_of
@@ -34,7 +36,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
 
-class Draft(NamedTuple):
+class Draft(msgspec.Struct):
     #: For an image or a clip with a caption, `text` is that caption.
     conversation: Conversation
     uses: MediaUses

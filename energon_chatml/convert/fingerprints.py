@@ -36,7 +36,7 @@ class _Record(msgspec.Struct, array_like=True):
 
 
 def write_fingerprints(file: BinaryIO, shard: str, shard_bytes: int, fingerprints: np.ndarray) -> None:
-    data = np.unique(fingerprints).astype("<u8").tobytes()
+    data = np.sort(fingerprints).astype("<u8").tobytes()
     record = msgspec.msgpack.encode(_Record(shard, shard_bytes, data, xxh3_64_intdigest(data)))
     file.write(len(record).to_bytes(_SIZE_BYTES, "little") + record)
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -21,7 +21,7 @@ _PICKLE_PROTOCOL = 4
 _CONTENT_FIELDS = ("conversations", "turns", "document", "text", "caption")
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct):
     parts: dict[str, bytes]
     #: A hash of each image, video and clip, and last one of the whole content. These decide the split.
     fingerprints: list[int]

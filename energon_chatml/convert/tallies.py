@@ -33,9 +33,8 @@ class Tally(msgspec.Struct):
 
     def add_row(self, made: Sequence[tuple[Draft, Sample]]) -> None:
         self.dropped += not made
-        left_out: set[str] = set()
+        left_out = made[0][0].left_out if len(made) == 1 else set().union(*(d.left_out for d, _ in made))
         for draft, sample in made:
-            left_out |= draft.left_out
             if format_of(sample.parts["json"]) > 1:
                 self.format = 2
                 self.kept.update(draft.conversation.meta)
@@ -74,7 +73,7 @@ def add_up(receipts: Sequence[Receipt], journal: Journal) -> tuple[Tally, np.nda
         total.format = max(total.format, tally.format)
         named.append(np.array(tally.files_named, np.uint64))
     total.left_out = dict(Counter(total.left_out).most_common())
-    return total, np.unique(np.concatenate(named))
+    return total, np.sort(np.concatenate(named))
 
 
 def hash_of_path(path: str) -> int:

@@ -3,8 +3,11 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
+import msgspec
+
+from ..conversation.media_uses import NO_MEDIA
 from ..jobs.rejects import Rows
 from ..media.file_names import MediaKind
 from ..sources import Batch
@@ -20,7 +23,7 @@ from .tallies import Tally, hash_of_path
 _ROWS_AHEAD = 32
 
 
-class _Drafted(NamedTuple):
+class _Drafted(msgspec.Struct):
     drafts: list[Draft]
     files: MediaFiles
     #: Keeps what was fetched for the row until its samples are made.
@@ -49,7 +52,7 @@ class WriteShards:
         def draft(row: object, batch: Batch) -> _Drafted:
             drafted = _Drafted(self.drafter(row), files_beside(batch.path), [])
             for one in drafted.drafts:
-                for kind, uses in one.uses.items():
+                for kind, uses in () if one.uses is NO_MEDIA else one.uses.items():
                     if uses:
                         references = [use.file for use in uses]
                         drafted.fetches.extend(

@@ -4,7 +4,9 @@ import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from ..errors import DataError
 from ..sources import Batch
@@ -42,7 +44,7 @@ class RowCounts:
             return "{file}, line {line}: {message}".format_map(json.loads(file.readline()))
 
 
-class Place(NamedTuple):
+class Place(msgspec.Struct):
     """Where a row stands."""
 
     #: Counted from 0 over all sources.

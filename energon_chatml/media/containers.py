@@ -3,11 +3,12 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import av
-from av.container import InputContainer
+from typing import TYPE_CHECKING
 
 from ..errors import DataError
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 from ..storage import ReadablePath
 
 # FFmpeg also reads playlists, which name other files and URLs. A shard must not be able to do that.
@@ -15,8 +16,10 @@ _FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,h264,hevc,m4v,wav,
 
 
 @contextmanager
-def open_container(source: bytes | ReadablePath, kind: str) -> Iterator[InputContainer]:
+def open_container(source: bytes | ReadablePath, kind: str) -> Iterator["InputContainer"]:
     """Open a file that holds a stream of `kind`, "video" or "audio". FFmpeg's errors become DataErrors."""
+    import av  # most datasets have no video, and it loads slowly
+
     try:
         with (
             io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,

@@ -17,6 +17,7 @@ EXTENSIONS: dict[MediaKind, tuple[str, ...]] = {
 UNSUPPORTED_EXTENSIONS = ("jxl", "dng", "cr2", "nef", "dcm", "nii", "exr", "pcm")
 
 _KINDS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
+_ENDINGS = tuple(f".{extension}" for extension in (*_KINDS, *UNSUPPORTED_EXTENSIONS))
 _DIGITS = re.compile("([0-9]+)")
 
 
@@ -31,7 +32,7 @@ def kind_of(name: object) -> MediaKind | None:
 
 
 def is_media_name(name: str) -> bool:
-    return kind_of(name) is not None or ("." in name and extension_of(name) in UNSUPPORTED_EXTENSIONS)
+    return name.lower().endswith(_ENDINGS)
 
 
 def natural_order(name: str) -> tuple[Sequence[int | str], str]:

@@ -4,19 +4,23 @@ A first pass reads the packets' times and decodes nothing. The second decodes on
 each chosen frame, and leaves out frames on which no other depends. The pixels are those of a full decode.
 """
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import av
 import numpy as np
-from av.container import InputContainer
 
 from ..storage import ReadablePath
 from .containers import damaged, open_container
 from .images import MAX_PIXELS, encode_jpeg
+
+if TYPE_CHECKING:
+    import av
+    from av.container import InputContainer
 
 DEFAULT_FPS = 2.0
 DEFAULT_MAX_FRAMES = 128
@@ -124,7 +128,7 @@ def _read_timeline(container: InputContainer) -> _Timeline:
 
 def _refuse_if_cut(container: InputContainer, timeline: _Timeline, last_packets: list[Any]) -> None:
     stream = container.streams.video[0]
-    stated = (container.duration or 0) / av.time_base
+    stated = (container.duration or 0) / 1e6  # FFmpeg counts it in microseconds
     if container.format.name == "avi":  # FFmpeg shortens a cut AVI's duration to match
         stated = max(stated, stream.frames * float(stream.time_base or 0))
     # The sound may go on after the picture.

@@ -1,6 +1,6 @@
 """`convert` against an earlier release: python tools/benchmarks/bench_convert_release.py CHECKOUT [SCRATCH]
 
-Each input is converted by the two in turn, as whole processes with two workers, and the best times are compared.
+Each input is converted by the two in turn, as a whole process with two workers. The best times count.
 """
 
 import csv
@@ -13,7 +13,7 @@ from pathlib import Path
 from bench_convert import ENGLISH, chats, images
 from whole_process import OURS, made_once, run
 
-ROWS, ROUNDS = 40_000, 2
+ROWS, ROUNDS = 40_000, 3
 TEMPLATE = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the "
     "request.\n\n### Instruction:\n{instruction}\n\n### Response:\n{output}"
@@ -33,7 +33,11 @@ def inputs(folder):
         return {**row, "text": TEMPLATE.format_map(row)}
 
     def document(number):
-        return {"text": rng.choice(texts) * 5, "url": f"https://example.org/{number}", "timestamp": "2020-01-01"}
+        return {
+            "text": rng.choice(texts) * 5,
+            "url": f"https://example.org/{number}",
+            "timestamp": "2020-01-01",
+        }
 
     def lines(name, row):
         rows = (f"{json.dumps(row(number))}\n" for number in range(ROWS))
@@ -58,9 +62,14 @@ def main(checkout, folder):
     for name, source in inputs(folder).items():
         command = [*OURS, "convert", source, "-o", folder / "out", "--workers", 2]
         # `python -m` imports from the current folder first.
-        rounds = [[run(["env", "-C", tree, *command], folder / "out").seconds for tree in trees] for _ in range(ROUNDS)]
+        rounds = [
+            [run(["env", "-C", tree, *command], folder / "out").seconds for tree in trees]
+            for _ in range(ROUNDS)
+        ]
         before, now = map(min, zip(*rounds, strict=True))
-        print(f"{name}: {before:.2f} s before, {now:.2f} s now, {now / before:.2f} times; target: at most 1.10")
+        print(
+            f"{name}: {before:.2f} s before, {now:.2f} s now, {now / before:.2f} times; target: at most 1.10"
+        )
 
 
 if __name__ == "__main__":
