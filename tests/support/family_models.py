@@ -74,7 +74,7 @@ def _omni(text, id_of, *, third):
             **_QWEN_TOWER,
             "deepstack_visual_indexes" if third else "fullatt_block_indexes": [0],
         },
-        "audio_config": {**audio, "downsample_hidden_size": 8},
+        "audio_config": {**audio, "downsample_hidden_size": 8, "n_window": 50 if third else 100},
         "position_id_per_seconds": 13 if third else 25,
         "vision_start_token_id": id_of("<|vision_bos|>"),
         "audio_start_token_id": id_of("<|audio_bos|>"),

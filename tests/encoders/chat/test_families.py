@@ -193,6 +193,8 @@ def test_a_soundtrack_is_interleaved_by_the_stored_times(name, count, frame_seco
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_pack_holds_the_processors_ids_and_tensors_for_each_sample(name):
     chats = chats_for(name) + [Chat("video", videos=[frames(3)])] * 2 * (name == "nemotron")
+    if name == "gemma4" and IS_OLD_RELEASE:  # whose processor stacks videos of one length
+        chats = [chat for chat in chats if chat.kinds != "video"]
     batch = packed(encoder_of(name, layout="megatron"), *(chat.sample() for chat in chats))
     alone = [by_processor(name, chat) for chat in chats]
     for key in {key for output in alone for key in output} - {"attention_mask"}:

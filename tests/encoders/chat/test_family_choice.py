@@ -123,7 +123,7 @@ def family(request):
 
 
 def test_a_datasets_budget_is_honoured_or_refused(family):
-    large, small = Picture.open(jpeg(900, 600)), Picture.open(jpeg(40, 30))
+    large, small = Picture.open(jpeg(900, 600)), Picture.open(jpeg(48, 36))
     for field, image in (("max_pixels", large), ("min_pixels", small)):
         budget = PixelBudget(**{field: 13_000 if field == "max_pixels" else 80_000})
         if field not in family.budget_fields:

@@ -1,7 +1,6 @@
 """What the chat encoder needs to know about a model's media, and the answers for a model without any."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -144,8 +143,9 @@ class ModelFamily:
                 )
 
     def check_placeholders(self, text: str, media: list[MediaItem]) -> None:
-        for kind, count in Counter(map(kind_of, media)).items():
-            if (rendered := text.count(self.placeholders[kind])) != count:
+        kinds = list(map(kind_of, media))
+        for kind in dict.fromkeys(kinds):
+            if (rendered := text.count(self.placeholders[kind])) != (count := kinds.count(kind)):
                 raise DataError(
                     "template_refused",
                     f"the template renders {rendered} of the sample's {count} {kind.value}s. "

@@ -120,10 +120,13 @@ class Gemma4(TunedFamily):
         for kind, item_type in ((Media.IMAGE, Picture), (Media.VIDEO, Video)):
             _, frames = of_type(decoded, item_type)
             tensors.update(zip(_TENSOR_NAMES[kind], self._patches(frames, kind), strict=True))
+        counts = [len(video.frames) for video in of_type(decoded, Video)[0]]
         if "num_frames_per_video" in self.parts[Media.VIDEO].model_input_names:
-            tensors["num_frames_per_video"] = integers(
-                [len(video.frames) for video in of_type(decoded, Video)[0]]
-            )
+            tensors["num_frames_per_video"] = integers(counts)
+        elif counts:  # earlier releases stack the videos, and their model joins the two axes again
+            axes = (len(counts), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
+            for name in _TENSOR_NAMES[Media.VIDEO]:
+                tensors[name] = outbound(tensors[name].unflatten(0, axes).numpy())
         return tensors
 
     def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:

@@ -129,7 +129,7 @@ class GeneralFamily(ModelFamily):
             shape: tuple[int, ...] = getattr(output.get(pixels), "shape", ())
             if grids in output:
                 counts += [h * w for steps, h, w in output[grids].tolist() for _ in range(steps)]
-            elif len(shape) >= 4:  # [..., channels, height, width]
+            elif len(shape) >= 4 and shape[-3] == 3:  # [..., channels, height, width]
                 counts += [shape[-2] * shape[-1] // self._patch_area] * math.prod(shape[:-3])
             elif len(shape) >= 2:  # [..., patches, values]
                 counts += [shape[-2]] * math.prod(shape[:-2])

@@ -18,6 +18,10 @@ _MODELS = {"gemma3": ("token_type_ids", True), "gemma4": ("mm_token_type_ids", F
 
 def separate_image_attention(model: torch.nn.Module) -> None:
     """Make `model` build exact masks for packs with images. Other batches run as they did."""
+    from transformers import masking_utils
+
+    if not hasattr(masking_utils, "remap_positions_for_packed_sequence"):
+        return  # earlier releases look tokens up by their index
     for module in model.modules():
         is_known = getattr(getattr(module, "config", None), "model_type", None) in _MODELS
         if is_known and "language_model" in dict(module.named_children()):

@@ -74,7 +74,7 @@ class TunedFamily(ModelFamily):
 
     def feature_tokens(self) -> list[str]:
         """The tokens whose embeddings the model replaces by those of the media."""
-        return list(self.placeholders.values())
+        return [token for kind in Media if (token := self.placeholder_of(kind))]
 
     def image_tokens(self, picture: Picture) -> MediaTokens:
         """It may depend only on the picture's size and budget."""
@@ -193,8 +193,8 @@ def unfit(picture: Picture, error: Exception) -> DataError:
 
 
 def _is_any(ids: np.ndarray, wanted: list[int]) -> np.ndarray:
-    found = np.zeros(ids.shape, bool)
-    for token in wanted:  # for so few, this is much faster than np.isin
+    found = ids == wanted[0]
+    for token in wanted[1:]:  # for so few, this is much faster than np.isin
         found |= ids == token
     return found
 
