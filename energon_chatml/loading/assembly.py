@@ -95,7 +95,7 @@ class BatchMaker:
         item = slot.samples.thaw(slot.index, slot.piece) if slot.is_frozen else None
         if item is None:
             try:
-                items = slot.samples.items(slot.index, data)
+                items = slot.samples.items(slot.samples.sample(slot.index, data))
             except DataError as error:
                 raise self._not_as_planned(slot, f"is now unusable ({error})") from None
             if slot.piece >= len(items):
@@ -103,16 +103,15 @@ class BatchMaker:
             slot.samples.freeze(slot.index, items)
             item = items[slot.piece]
         if (size := self._encoder.size_of(item))[:3] != slot.lengths:
-            raise self._not_as_planned(
-                slot,
-                f"({item.origin.place}) now has {size.tokens:,}, {size.trained_tokens:,} of them trained",
-            )
+            now = f"now has {size.tokens:,}, {size.trained_tokens:,} of them trained"
+            raise self._not_as_planned(slot, f"({item.origin.place}) {now}")
         return item
 
     def _not_as_planned(self, slot: _Slot, difference: str) -> UserError:
+        _, tokens, trained_tokens = slot.lengths
         return UserError(
-            f"Sample {slot.index + 1:,} of {slot.samples.dataset.path} was planned with {slot.lengths[1]:,} tokens, "
-            f"{slot.lengths[2]:,} of them trained, but {difference}. The dataset has changed since the run was "
-            "planned, or a transform doesn't give the same result each time. Put the data back, or start a new "
-            f"run. If neither is so, delete the cache, {self._run.blend.cache.folder}."
+            f"Sample {slot.index + 1:,} of {slot.samples.dataset.path} was planned with {tokens:,} tokens, "
+            f"{trained_tokens:,} of them trained, but {difference}. The dataset has changed since the run "
+            "was planned, or a transform doesn't give the same result each time. Put the data back, or start "
+            f"a new run. If neither is so, delete the cache, {self._run.blend.cache.folder}."
         )

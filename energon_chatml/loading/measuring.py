@@ -9,12 +9,14 @@ import msgspec
 import numpy as np
 import xxhash
 
+from ..encoders.items import Item
 from ..errors import DataError
 from ..planning.lengths import RECORD
 from .fingerprints import fingerprint
 from .samples import SampleEncoder
 
 _SAMPLES_IN_CHUNK = 1024
+_SAMPLES_IN_STEP = 16
 _KEPT_STAMPS = 16
 
 
@@ -39,6 +41,10 @@ class Counts(msgspec.Struct):
     examples: dict[str, str] = {}
     #: Samples that were changed but kept, by reason.
     changed: dict[str, int] = {}
+
+    def skip(self, error: DataError) -> None:
+        self.skipped[error.reason] = self.skipped.get(error.reason, 0) + 1
+        self.examples.setdefault(error.reason, error.message.encode(errors="backslashreplace").decode())
 
     def add(self, other: "Counts") -> None:
         self.used += other.used
@@ -122,17 +128,30 @@ def _data_digest(samples: SampleEncoder, chunk: Chunk) -> str:
     return digest.hexdigest()
 
 
+def _encoded(
+    samples: SampleEncoder, indexes: Sequence[int], stored: Iterator[bytes | None], counts: Counts
+) -> Iterator[tuple[int, list[Item]]]:
+    """Each usable sample's items. A step is quicker when it runs for several samples in a row."""
+    for start in range(0, len(indexes), _SAMPLES_IN_STEP):
+        loaded, encoded = [], []
+        for index, data in zip(indexes[start : start + _SAMPLES_IN_STEP], stored, strict=False):
+            try:
+                loaded.append((index, samples.sample(index, data)))
+            except DataError as error:
+                counts.skip(error)
+        for index, sample in loaded:
+            try:
+                encoded.append((index, samples.items(sample)))
+            except DataError as error:
+                counts.skip(error)
+        yield from encoded
+
+
 def _measure(samples: SampleEncoder, chunk: Chunk) -> Measured:
     encoder, first = samples.encoder, samples.dataset.shards[chunk.shard].indexes.start
     data_digest, token_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
     counts, records = Counts(), []
-    for index, data in zip(chunk.indexes, _stored(samples, chunk, data_digest), strict=True):
-        try:
-            items = samples.items(index, data)
-        except DataError as error:
-            counts.skipped[error.reason] = counts.skipped.get(error.reason, 0) + 1
-            counts.examples.setdefault(error.reason, error.message.encode(errors="backslashreplace").decode())
-            continue
+    for index, items in _encoded(samples, chunk.indexes, _stored(samples, chunk, data_digest), counts):
         counts.used += bool(items)
         is_frozen = samples.freeze(index, items)
         for piece, item in enumerate(items):
@@ -143,6 +162,5 @@ def _measure(samples: SampleEncoder, chunk: Chunk) -> Measured:
                 counts.changed[reason] = counts.changed.get(reason, 0) + 1
     table = np.array(records, RECORD).tobytes()
     token_digest.update(table)
-    return Measured(
-        table, counts, data_digest.hexdigest(), token_digest.hexdigest(), [samples.stamps[chunk.shard]]
-    )
+    stamps = [samples.stamps[chunk.shard]]
+    return Measured(table, counts, data_digest.hexdigest(), token_digest.hexdigest(), stamps)

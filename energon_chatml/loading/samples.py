@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+from megatron.energon import Sample
 
 from .. import storage
 from .._energon.datasets import Dataset
@@ -41,15 +42,17 @@ class SampleEncoder:
         self.stamps = dataset.stamps()
         self.stamped_key = fingerprint(self.key, "\n".join(self.stamps))
 
-    def items(self, index: int, data: bytes | None = None) -> list[Item]:
-        """`data` is what the dataset's `fetch` gave. A sample that split.yaml excludes has no items."""
+    def sample(self, index: int, data: bytes | None = None) -> Sample | None:
+        """`data` is what the dataset's `fetch` gave. A sample that split.yaml excludes is None."""
         if (parts := self.dataset.parts(index, data)) is None:
-            return []
+            return None
         try:
-            sample = self.dataset.load(parts)
+            return self.dataset.load(parts)
         except DataError as error:
             raise DataError(error.reason, f"{self.dataset.name}/{error}") from None
-        return self.encoder.items_of(sample, self.dataset.name)
+
+    def items(self, sample: Sample | None) -> list[Item]:
+        return [] if sample is None else self.encoder.items_of(sample, self.dataset.name)
 
     def freeze(self, index: int, items: list[Item]) -> bool:
         """Store a sample's items if that is worth it, and say whether it is."""
@@ -72,10 +75,9 @@ class SampleEncoder:
             return None
         start, end = frozen.bounds[piece : piece + 2]
         item = self.encoder.thaw(storage.read_range(self.cache.path("pieces", key), start, end - start))
-        item.__key__, item.origin = (
-            frozen.key,
-            Origin(self.dataset.path.name, frozen.shard, frozen.key, self.dataset.tags, self.dataset.name),
-        )
+        dataset = self.dataset
+        item.__key__ = frozen.key
+        item.origin = Origin(dataset.path.name, frozen.shard, frozen.key, dataset.tags, dataset.name)
         return item
 
     def _frozen_key(self, index: int) -> str:

@@ -27,7 +27,9 @@ class CostModel:
         return 2.0 * self.parameters * sizes["tokens"] + attention + self.vision(sizes)
 
     def vision(self, sizes: np.ndarray) -> np.ndarray:
-        attention = 4.0 * self.vision_layers * self.vision_hidden * sizes["squared_patches"].astype(np.float64)
+        attention = (
+            4.0 * self.vision_layers * self.vision_hidden * sizes["squared_patches"].astype(np.float64)
+        )
         return 2.0 * self.vision_parameters * sizes["patches"] + attention
 
     @classmethod
@@ -55,7 +57,10 @@ def _language_model(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _vision_tower(config: Mapping[str, Any]) -> dict[str, Any]:
-    hidden, layers = _number(config, "embed_dim", "hidden_size"), _number(config, "depth", "num_hidden_layers")
+    hidden, layers = (
+        _number(config, "embed_dim", "hidden_size"),
+        _number(config, "depth", "num_hidden_layers"),
+    )
     if not (hidden and layers):
         return {}
     parameters = layers * hidden * (4 * hidden + 2 * (_number(config, "intermediate_size") or 4 * hidden))

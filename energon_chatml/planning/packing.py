@@ -36,7 +36,9 @@ def releases(groups: np.ndarray, laps: np.ndarray) -> np.ndarray:
     return result
 
 
-def pack_in_order(widths: np.ndarray, loads: np.ndarray, released_at: np.ndarray, capacity: int) -> np.ndarray:
+def pack_in_order(
+    widths: np.ndarray, loads: np.ndarray, released_at: np.ndarray, capacity: int
+) -> np.ndarray:
     """The row of each item, numbered as they are made. `loads` are the items' work for the vision tower."""
     return _Packer(widths, loads, released_at, capacity).run()
 

@@ -57,7 +57,9 @@ class PlannedRows:
         return list(map(range, bounds, bounds[1:]))
 
     def _with(self, items: slice | np.ndarray, bounds: np.ndarray) -> "PlannedRows":
-        return PlannedRows(self.sizes[items], self.members[items], self.draws[items], self.epochs[items], bounds)
+        return PlannedRows(
+            self.sizes[items], self.members[items], self.draws[items], self.epochs[items], bounds
+        )
 
 
 def bounds_of(counts: np.ndarray) -> np.ndarray:

@@ -73,7 +73,9 @@ class WindowMaker:
             draws = self.order.draw(position, ample)
             sizes = self.lengths.take(draws.items)
             if packing:
-                count = max(int(np.searchsorted(sizes["width"].cumsum(dtype=np.int64), packing.window_width)), 1)
+                count = max(
+                    int(np.searchsorted(sizes["width"].cumsum(dtype=np.int64), packing.window_width)), 1
+                )
             if count < ample:
                 return draws.select(slice(count)), sizes[:count], int(draws.epochs[count])
             ample *= 2

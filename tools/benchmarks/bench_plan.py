@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,6 @@ from shards import write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
 from energon_chatml.encoders.packing import pack
-from energon_chatml.flavors.parts import HeaderDecoder
 from energon_chatml.loading import table
 from energon_chatml.planning.steps import Steps, StepShape
 
@@ -32,10 +30,16 @@ def balance(scratch: Path) -> None:
     for capacity in (16_384, 32_768):
         sizes = vision_mix(300_000, capacity)
         plan, buffers = plan_of(sizes, capacity=capacity), range(0, len(sizes) - 2000, 2000)
-        packs = [start + np.array(one) for start in buffers for one in pack(sizes["width"][start:][:2000].tolist(), capacity)]
+        packs = [
+            start + np.array(one)
+            for start in buffers
+            for one in pack(sizes["width"][start:][:2000].tolist(), capacity)
+        ]
         for model in MODELS:
             costs = model(sizes)
-            by_rank = np.array([costs[one].sum() for one in packs[: len(packs) // (4 * RANKS) * 4 * RANKS]]).reshape(RANKS, -1)
+            by_rank = np.array(
+                [costs[one].sum() for one in packs[: len(packs) // (4 * RANKS) * 4 * RANKS]]
+            ).reshape(RANKS, -1)
             line = f"{capacity:>6} tokens, {model.parameters / 1e9:.2f} B:"
             for count, grouped in ((4, False), (2, False), (1, False), (1, True)):
                 loads = by_rank.reshape(RANKS, -1, count).sum(axis=2)
@@ -44,7 +48,9 @@ def balance(scratch: Path) -> None:
                 line += f"  at {count}{' grouped' * grouped} {before:.1%} -> {now:.1%}"
             print(line)
     steps = Steps(plan_of(vision_mix(100_000, 16_384)), StepShape(256, 4, 8), MODELS[0], pads_to_longest=True)
-    sorted_widths = np.array([rows.sizes["width"][steps.batches(rows)] for rows in map(steps.rows, range(300))])
+    sorted_widths = np.array(
+        [rows.sizes["width"][steps.batches(rows)] for rows in map(steps.rows, range(300))]
+    )
     as_drawn = steps.plan.rows(0, 300 * 256).sizes["width"].reshape(-1, 4)
     wastes = (1 - widths.mean() / widths.max(axis=-1).mean() for widths in (as_drawn, sorted_widths))
     print("Padding in unpacked batches of 4, in steps of 256: {:.1%} -> {:.1%}".format(*wastes))
@@ -60,7 +66,9 @@ def fill(scratch: Path) -> None:
         }
         fills = []
         for name, sizes in mixes.items():
-            rows = plan_of(sizes, capacity=capacity).rows(0, min(8192, 600_000 * int(sizes["width"].mean()) // capacity))
+            rows = plan_of(sizes, capacity=capacity).rows(
+                0, min(8192, 600_000 * int(sizes["width"].mean()) // capacity)
+            )
             fills.append(f"{name} {rows.sizes['width'].sum() / len(rows) / capacity:.2%}")
         print(f"{capacity:>9,} tokens: {', '.join(fills)}")
 
@@ -81,7 +89,14 @@ def scale(scratch: Path) -> None:
 
 def scale_stage(stage: str, scratch: Path) -> None:
     encoder = ChatMLTaskEncoder(qwen_chat_tokenizer(), seq_length=16_384)
-    settings = {"batch_size": 1, "pack": True, "global_batch_size": 256, "rank": 5, "world_size": 64, "epochs": 1}
+    settings = {
+        "batch_size": 1,
+        "pack": True,
+        "global_batch_size": 256,
+        "rank": 5,
+        "world_size": 64,
+        "epochs": 1,
+    }
     if stage == "plan":
         measure, first = table.measure, []
 
@@ -92,16 +107,22 @@ def scale_stage(stage: str, scratch: Path) -> None:
         table.measure, settings["num_workers"] = as_the_first, 0
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    loader = build_data_loader(scratch / "data", encoder, cache_dir=scratch / "cache", start_row=256 * 4321, **settings)
+    loader = build_data_loader(
+        scratch / "data", encoder, cache_dir=scratch / "cache", start_row=256 * 4321, **settings
+    )
     if stage == "resume":
         next(iter(loader))
     seconds = time.perf_counter() - start
     peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) - before
     if stage == "plan":
-        print(f"10 million samples planned in {seconds:.1f} s, {peak / 1e7:.1f} bytes each, {loader.steps:,} steps")
+        print(
+            f"10 million samples planned in {seconds:.1f} s, {peak / 1e7:.1f} bytes each, {loader.steps:,} steps"
+        )
     else:
         workers = [round(child.memory_full_info().uss / 1e6) for child in psutil.Process().children()]
-        print(f"The first batch of step 4,321 after {seconds:.2f} s; the trainer grew by {peak / 1e6:.0f} MB, and the workers have {workers} MB")
+        print(
+            f"The first batch of step 4,321 after {seconds:.2f} s; the trainer grew by {peak / 1e6:.0f} MB, and the workers have {workers} MB"
+        )
 
 
 def measuring(scratch: Path) -> None:
@@ -115,7 +136,9 @@ def measuring(scratch: Path) -> None:
     processor = qwen_processor()
     processor.save_pretrained(scratch / "model")
     tiny_qwen_vl(processor).config.save_pretrained(scratch / "model")
-    template = get_template(get_processor(str(scratch / "model"), model_type="qwen2_5_vl"), template_type="qwen2_5_vl")
+    template = get_template(
+        get_processor(str(scratch / "model"), model_type="qwen2_5_vl"), template_type="qwen2_5_vl"
+    )
     template.set_mode("train")
     encoder = ChatMLTaskEncoder(processor, seq_length=8192)
     for name, images, theirs, target in (("image", 1, 60, 25), ("text", 0, 1000, 3)):
@@ -128,17 +151,27 @@ def measuring(scratch: Path) -> None:
                 template.encode(row | {"images": pickle.loads(sample["jpgs"])} if "jpgs" in sample else row)
 
         def ours(path=path):
-            build_data_loader(path, encoder, batch_size=1, num_workers=0, cache_dir=tempfile.mkdtemp(dir=scratch))
+            build_data_loader(
+                path, encoder, batch_size=1, num_workers=0, cache_dir=tempfile.mkdtemp(dir=scratch)
+            )
 
         seconds = compare(swift, ours, rounds=3)
-        report(f"Measuring {name} chats", theirs / seconds[0], len(samples) / seconds[1], "samples/s", target=target)
+        report(
+            f"Measuring {name} chats",
+            theirs / seconds[0],
+            len(samples) / seconds[1],
+            "samples/s",
+            target=target,
+        )
 
 
 def loading(scratch: Path) -> None:
     """The baseline is stock Energon with our encoder, which reads runs of 32 samples in order."""
     encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=2048, pixels="uint8")
     for name, images, shard_size in (("text", 0, 5000), ("text", 0, 4), ("image", 1, 1000)):
-        samples = chats(6000 if images else 40_000, photos=photographs(AROUND_VGA, 64 * images), images=images)
+        samples = chats(
+            6000 if images else 40_000, photos=photographs(AROUND_VGA, 64 * images), images=images
+        )
         path = write_dataset(scratch / f"{name}{shard_size}", samples, shard_size=shard_size)
         shards = list(path.glob("*.tar"))
         build_data_loader(path, encoder, batch_size=8, cache_dir=scratch / "cache")
@@ -161,7 +194,13 @@ def loading(scratch: Path) -> None:
             return build_data_loader(path, encoder, batch_size=8, cache_dir=scratch / "cache")
 
         what = f"{name} chats in {len(shards):,} shards, from a cold page cache"
-        race(what, (lambda: cold(stock()), lambda _: 8), (lambda: cold(ours()), lambda _: 8), "samples/s", target=0.9)
+        race(
+            what,
+            (lambda: cold(stock()), lambda _: 8),
+            (lambda: cold(ours()), lambda _: 8),
+            "samples/s",
+            target=0.9,
+        )
 
 
 if __name__ == "__main__":
