@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from megatron.energon import BaseWebdatasetFactory, Sample, WorkerConfig, load_dataset
@@ -26,7 +26,7 @@ from .urls import accept_s3_urls
 _ATTEMPTS_TO_OPEN = 3
 
 #: A dataset, a metadataset, or pairs of either and its weight. With no weights, each comes once an epoch.
-DataSource = storage.PathName | EPath | Sequence[tuple[storage.PathName | EPath, float | None]]
+DataSource: TypeAlias = storage.PathName | EPath | Sequence[tuple[storage.PathName | EPath, float | None]]
 
 
 class Shard(NamedTuple):
@@ -159,7 +159,9 @@ class Blend(NamedTuple):
 
 def open_blend(source: DataSource, split: str, decoder: Any) -> Blend:
     if isinstance(source, list | tuple):
-        blend = Blend([dataset for entry in source for dataset in _open_weighted(*entry, split, decoder)])
+        blend = Blend(
+            [dataset for path, weight in source for dataset in _open_weighted(path, weight, split, decoder)]
+        )
         if len({dataset.weight is None for dataset in blend.datasets}) != 1:
             raise UserError(f"The datasets are {source}. Give at least one, and weights for all or for none.")
     else:

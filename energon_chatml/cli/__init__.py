@@ -11,7 +11,7 @@ from ..errors import UserError
 
 # Listed here so that --help imports none of them.
 _COMMANDS = {
-    "demo": "Draw a small dataset, convert it and load it, with no input.",
+    "demo": "Draw a small dataset, convert it and train on it, with no input.",
     "convert": "Turn JSON, JSONL, CSV or Parquet rows into a dataset.",
     "prepare": "Index tar files that already exist, and describe them.",
     "check": "Read a whole dataset and report what is wrong with it.",

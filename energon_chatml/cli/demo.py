@@ -3,6 +3,8 @@ from pathlib import Path
 
 import click
 
+from .. import storage
+
 
 @click.command()
 @click.option(
@@ -13,7 +15,9 @@ import click
     help="Keep the files in this new folder.",
 )
 def demo(out: Path | None) -> None:
-    """Draw a small dataset, convert it, load it and make a packed batch. It needs no network."""
+    """Draw a small dataset, convert it, and train a tiny model on it. It needs no network."""
+    if out is not None and storage.is_remote(out):
+        raise click.BadParameter("The demo writes to a local folder only.", param_hint="-o")
     if out is not None and out.exists() and any(out.iterdir()):
         raise click.BadParameter(f"{out} already holds files. Name a new folder.", param_hint="-o")
     from ..demo.tour import tour

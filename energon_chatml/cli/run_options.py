@@ -66,8 +66,9 @@ class RunOptions:
             raise click.UsageError("Planning a run needs --processor, --seq-length and --global-batch-size.")
         from ..flavors import register_flavors
         from ..jobs.local import available_cores
+        from ..loading.blend import MeasuredBlend, OrderSettings
         from ..loading.cache import Cache
-        from ..loading.run import MeasuredBlend, OrderSettings
+        from ..loading.run import RunPlan, model_cost, plan_of
         from ..loading.table import Measurers
         from ..planning.steps import StepShape
 
@@ -80,5 +81,5 @@ class RunOptions:
         measurers = Measurers(workers if ray else workers or available_cores(), ray)
         blend = MeasuredBlend(dataset, encoder, settings, Cache(self.cache_dir), measurers)
         blend.require_usable(self.max_unusable)
-        plan = blend.plan(self.epochs or (1 if one_pass else None), self.batch_size)
-        return blend.run(plan, shape, blend.model_cost(), self.group_by_cost)
+        plan = plan_of(blend, self.epochs or (1 if one_pass else None), self.batch_size)
+        return RunPlan(blend, plan, shape, model_cost(blend), self.group_by_cost)

@@ -1,4 +1,4 @@
-"""The demo's steps, from raw files to a packed batch."""
+"""The demo's steps, from raw files to a resumed training run."""
 
 import itertools
 import json
@@ -18,6 +18,7 @@ from ..loading.loader import build_data_loader
 from ..patching import patch
 from .drawing import draw_dataset
 from .processor import toy_processor
+from .training import train
 
 
 def tour(folder: Path, say: Callable[[str], None]) -> None:
@@ -58,6 +59,13 @@ def tour(folder: Path, say: Callable[[str], None]) -> None:
         say(f"   {name:<20} {str(tensor.dtype).removeprefix('torch.'):<8} {list(tensor.shape)}")
     trained = processor.tokenizer.decode(batch["labels"][batch["loss_mask"] == 1])
     say(f"   {len(batch.sample_keys)} samples in one row. It trains on: {trained[:90]}...")
+
+    say("6. Train a tiny model on 2 ranks, stop, and resume on 3")
+    before, checkpoint = train(folder / "shapes", encoder, ranks=2, steps=3)
+    after, _ = train(folder / "shapes", encoder, ranks=3, steps=3, start=checkpoint)
+    undisturbed, _ = train(folder / "shapes", encoder, ranks=1, steps=6)
+    for name, losses in (("Stopped and resumed", before + after), ("Undisturbed, on 1 rank", undisturbed)):
+        say(f"   {name:<23} losses {' '.join(f'{loss:.3f}' for loss in losses)}")
 
 
 def _round_trip(

@@ -17,7 +17,7 @@ class _Slot(NamedTuple):
     """An item's place in a batch."""
 
     samples: SampleEncoder
-    index: int
+    sample: int
     piece: int
     is_frozen: bool
     #: Its planned width, tokens and trained tokens.
@@ -40,7 +40,7 @@ class BatchMaker:
         """This rank's batch number `first`, counted from step 0, and every `stride`-th after it."""
         planned, ahead = itertools.tee(self._planned(first, stride))
         wanted = (
-            None if slot.is_frozen else (slot.samples.dataset, slot.index)
+            None if slot.is_frozen else (slot.samples.dataset, slot.sample)
             for batch in ahead
             for row in batch.rows
             for slot in row
@@ -92,15 +92,15 @@ class BatchMaker:
         return batch
 
     def _planned_item(self, slot: _Slot, data: bytes | None) -> Item:
-        item = slot.samples.thaw(slot.index, slot.piece) if slot.is_frozen else None
+        item = slot.samples.thaw(slot.sample, slot.piece) if slot.is_frozen else None
         if item is None:
             try:
-                items = slot.samples.items(slot.samples.sample(slot.index, data))
+                items = slot.samples.items(slot.samples.sample(slot.sample, data))
             except DataError as error:
                 raise self._not_as_planned(slot, f"is now unusable ({error})") from None
             if slot.piece >= len(items):
                 raise self._not_as_planned(slot, f"now gives {len(items)} sequences")
-            slot.samples.freeze(slot.index, items)
+            slot.samples.freeze(slot.sample, items)
             item = items[slot.piece]
         if (size := self._encoder.size_of(item))[:3] != slot.lengths:
             now = f"now has {size.tokens:,}, {size.trained_tokens:,} of them trained"
@@ -110,7 +110,7 @@ class BatchMaker:
     def _not_as_planned(self, slot: _Slot, difference: str) -> UserError:
         _, tokens, trained_tokens = slot.lengths
         return UserError(
-            f"Sample {slot.index + 1:,} of {slot.samples.dataset.path} was planned with {tokens:,} tokens, "
+            f"Sample {slot.sample + 1:,} of {slot.samples.dataset.path} was planned with {tokens:,} tokens, "
             f"{trained_tokens:,} of them trained, but {difference}. The dataset has changed since the run "
             "was planned, or a transform doesn't give the same result each time. Put the data back, or start "
             f"a new run. If neither is so, delete the cache, {self._run.blend.cache.folder}."

@@ -50,16 +50,17 @@ def check_identity(saved: Mapping[str, str], run: RunPlan) -> None:
     causes = [name for name in changed if not name.startswith("tokens of")] or changed
     changes = "; ".join(_change(name, saved[name], identity[name], run) for name in causes[:5])
     raise UserError(
-        f"The loader state doesn't fit this run, and would repeat or skip data: {changes}. Resume with the same "
-        "data and settings, or start the loader afresh with a new seed."
+        f"The loader state doesn't fit this run, and would repeat or skip data: {changes}. Resume with "
+        "the same data and settings, or start the loader afresh with a new seed. After `convert --append`, "
+        "docs/storage.md says how to resume on the earlier shards."
     )
 
 
 def require_format(state: Any) -> None:
     if not isinstance(state, dict) or state.get("format") not in (1, FORMAT):
         raise UserError(
-            f"This is not a loader state of format 1 or {FORMAT}. Pass what `save_state_rank()` returned, and "
-            "upgrade energon_chatml if a newer release saved it."
+            f"This is not a loader state of format 1 or {FORMAT}. Pass what `save_state_rank()` returned, "
+            "and upgrade energon_chatml if a newer release saved it."
         )
 
 

@@ -72,7 +72,7 @@ def _parts_of(value: object) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, set | frozenset):
-        return sorted(map(fingerprint, value))
+        return [*sorted(map(fingerprint, value))]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, types.FunctionType):

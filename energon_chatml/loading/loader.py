@@ -10,10 +10,11 @@ from ..errors import UserError
 from ..jobs.local import available_cores
 from ..planning.cost import Cost
 from ..planning.steps import StepShape
+from .blend import MAX_UNUSABLE, MeasuredBlend, OrderSettings
 from .cache import Cache
 from .planned import PlannedLoader
 from .ranks import Ranks
-from .run import MAX_UNUSABLE, MeasuredBlend, OrderSettings
+from .run import RunPlan, model_cost, plan_of
 from .sharing import together
 from .table import Measurers
 
@@ -101,13 +102,14 @@ def build_data_loader(
     plans = []
 
     def plan_ahead(post: object) -> Cost | None:
-        plans.append(plan := blend.plan(epochs, batch_size))
-        plan.reach(start_row if plan.row_count is None else 0)
-        return blend.model_cost() if needs_cost and cost is None else None
+        plans.append(plan := plan_of(blend, epochs, batch_size))
+        if plan.row_count is None:  # asking for it has planned all of a finite run
+            plan.reach(start_row)
+        return model_cost(blend) if needs_cost and cost is None else None
 
     # Every rank takes the first one's model, since they would deal differently if one couldn't fetch it.
-    model_cost = together(sharing, plan_ahead)[0]
-    run = blend.run(plans[0], shape, cost or model_cost, group_by_cost)
+    first_ranks_cost = together(sharing, plan_ahead)[0]
+    run = RunPlan(blend, plans[0], shape, cost or first_ranks_cost, group_by_cost)
     return PlannedLoader(run, ranks, num_workers, int(start_row))
 
 

@@ -157,7 +157,7 @@ def _measure(samples: SampleEncoder, chunk: Chunk) -> Measured:
         for piece, item in enumerate(items):
             records.append((*encoder.size_of(item), index - first, piece, is_frozen))
             for tokens in encoder.tokens_of(item):
-                token_digest.update(tokens)
+                token_digest.update(tokens.data)
             for reason, _ in item.notes:
                 counts.changed[reason] = counts.changed.get(reason, 0) + 1
     table = np.array(records, RECORD).tobytes()

@@ -29,6 +29,7 @@ class PlannedLoader:
         self.rank, self.world_size, self._group = ranks.rank, ranks.world_size, ranks.group
         self._workers: Workers | None = None
         self._format1: Format1Run | None = None
+        self._starts_afresh = False
         self.seek(start_row)
 
     @property
@@ -64,7 +65,8 @@ class PlannedLoader:
             shape = dataclasses.replace(shape, global_batch_size=global_batch_size)
         if steps.group_by_cost and (shape != self._shape or row % shape.global_batch_size):
             raise UserError(
-                "With group_by_cost, the global batch size can't change, and start_row must be a multiple of it."
+                "With group_by_cost, the global batch size can't change, and start_row must be a multiple "
+                "of it."
             )
         step, origin = divmod(row, shape.global_batch_size)
         self.plan.schedule = dataclasses.replace(steps, shape=shape, origin=origin)
@@ -108,14 +110,16 @@ class PlannedLoader:
         self.check_identity(state["identity"])
         epochs = self.plan.schedule.plan.epochs
         if state["ended"] and (epochs is None or epochs > state["epochs"]):
+            next_epoch = self.plan.blend.settings.first_epoch + state["epochs"]
             raise UserError(
-                f"The loader state is from the end of a run of {state['epochs']} epochs. To train further, leave "
-                f"it out, and build the loader with first_epoch={self.plan.blend.settings.first_epoch + state['epochs']}."
+                f"The loader state is from the end of a run of {state['epochs']} epochs. To train further, "
+                f"leave it out, and build the loader with first_epoch={next_epoch}."
             )
         if state.get("shape", self._dealing()) != self._dealing():
             raise UserError(
-                f"The loader state was saved inside a step, with {state['shape']}, but now {self._dealing()}, which "
-                "would repeat or skip data. Resume with the same shape, or from a state saved at the end of a step."
+                f"The loader state was saved inside a step, with {state['shape']}, but now "
+                f"{self._dealing()}, which would repeat or skip data. Resume with the same shape, or from a "
+                "state saved at the end of a step."
             )
         self.seek(state["row"])
         self._batch_number += state.get("batches_in_step", 0)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -133,7 +133,7 @@ def _measure_all(
 
 def _measured(
     members: Sequence[SampleEncoder], chunks: list[Chunk], measurers: Measurers
-) -> Iterator[tuple[int, Measured]]:
+) -> Generator[tuple[int, Measured], None, None]:
     if measurers.ray and chunks:
         without_cache = [copy.copy(member) for member in members]  # the cluster's nodes needn't see ours
         for member in without_cache:

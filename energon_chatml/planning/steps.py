@@ -28,8 +28,8 @@ class StepShape:
         at_once = self.batch_size * self.world_size
         if self.global_batch_size < 1 or self.global_batch_size % at_once:
             raise UserError(
-                f"global_batch_size is {self.global_batch_size}, but it must be a multiple of {at_once}, which "
-                f"is batch_size ({self.batch_size}) times the data-parallel ranks ({self.world_size})."
+                f"global_batch_size is {self.global_batch_size}, but it must be a multiple of {at_once}, "
+                f"which is batch_size ({self.batch_size}) times the data-parallel ranks ({self.world_size})."
             )
 
     @property

@@ -9,8 +9,9 @@ import numpy as np
 
 from .._energon.datasets import DataSource
 from ..encoders.chat.encoder import ChatMLTaskEncoder
+from ..loading.blend import MeasuredBlend, OrderSettings
 from ..loading.cache import Cache
-from ..loading.run import MeasuredBlend, OrderSettings
+from ..loading.run import plan_of
 from ..loading.table import Measurers
 from ..planning.rows import PlannedRows
 
@@ -102,7 +103,7 @@ def dry_run(
     if not len(blend.lengths):
         return result
     damaged = [(undecodable or {}).get(str(member.dataset.path), {}) for member in blend.members]
-    plan = blend.plan(epochs=1)
+    plan = plan_of(blend, epochs=1)
     result.packs, result.first_packs = plan.rows_in(1), segments_of(blend, plan.rows(0, _FIRST_PACKS))
     for rows in plan.stretches(0, result.packs):
         decodes = np.ones(len(rows.sizes), bool)

@@ -57,16 +57,18 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     span = "each epoch of an endless run" if epochs is None else f"{epochs} epoch{'s' * (epochs > 1)}"
     yield f"Steps    {summary['steps']:,} of {summary['global_batch_size']:,} rows, for {span}"
     yield f"Rows     {summary['rows']:,}, {summary['fill']:.1%} full"
-    yield f"Busy     {summary['busy_share']:.1%} on {summary['ranks']:,} rank{'s' * (summary['ranks'] > 1)}, by the cost model"
+    ranks = f"{summary['ranks']:,} rank{'s' * (summary['ranks'] > 1)}"
+    yield f"Busy     {summary['busy_share']:.1%} on {ranks}, by the cost model"
     width = max(len("Dataset"), *(len(dataset["dataset"]) for dataset in summary["datasets"]))
-    yield f"\n{'Dataset':<{width}}  {'Samples':>20}  {'Tokens':>24}  {'Trained':>7}  {'Seen':>7}  Skipped or changed"
+    headings = f"{'Samples':>20}  {'Tokens':>24}  {'Trained':>7}  {'Seen':>7}  Skipped or changed"
+    yield f"\n{'Dataset':<{width}}  {headings}"
     for one in summary["datasets"]:
         counts = ", ".join(
             f"{count:,} {reason}" for reason, count in (one["skipped"] | one["changed"]).items()
         )
         yield (
-            f"{one['dataset']:<{width}}  {one['samples']:>13,} {one['sample_share']:>6.1%}  {one['tokens']:>17,} "
-            f"{one['token_share']:>6.1%}  {one['trained_token_share']:>7.1%}  "
+            f"{one['dataset']:<{width}}  {one['samples']:>13,} {one['sample_share']:>6.1%}  "
+            f"{one['tokens']:>17,} {one['token_share']:>6.1%}  {one['trained_token_share']:>7.1%}  "
             f"{one['samples'] / max(one['usable_samples'], 1):>6.2f}x  {counts or 'none'}"
         )
 

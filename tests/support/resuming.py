@@ -10,10 +10,10 @@ import torch
 
 def same(ours, expected):
     if dataclasses.is_dataclass(ours):
-        ours, expected = ({**vars(batch), "__restore_key__": None, "samples": str(batch.samples)} for batch in (ours, expected))
+        ours, expected = ({**vars(batch), "__restore_key__": None} for batch in (ours, expected))
     if isinstance(ours, dict):
         return ours.keys() == expected.keys() and all(same(ours[name], expected[name]) for name in ours)
-    if isinstance(ours, list):
+    if isinstance(ours, list | tuple):
         return len(ours) == len(expected) and all(map(same, ours, expected))
     return np.array_equal(ours, expected)
 

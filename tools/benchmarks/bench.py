@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("decode", "builder", "chat", "families", "pairs", "convert", "tokenize", "check")
+NAMES = ("decode", "builder", "chat", "families", "pairs", "convert", "tokenize", "check", "plan")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -115,20 +116,18 @@ def scale_stage(stage: str, scratch: Path) -> None:
     seconds = time.perf_counter() - start
     peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) - before
     if stage == "plan":
-        print(
-            f"10 million samples planned in {seconds:.1f} s, {peak / 1e7:.1f} bytes each, {loader.steps:,} steps"
-        )
+        print(f"10 million samples planned in {seconds:.1f} s, at {peak / 1e7:.1f} bytes each")
     else:
         workers = [round(child.memory_full_info().uss / 1e6) for child in psutil.Process().children()]
         print(
-            f"The first batch of step 4,321 after {seconds:.2f} s; the trainer grew by {peak / 1e6:.0f} MB, and the workers have {workers} MB"
+            f"The first batch of step 4,321 after {seconds:.2f} s; the trainer grew by {peak / 1e6:.0f} MB, "
+            f"and the workers have {workers} MB"
         )
 
 
 def measuring(scratch: Path) -> None:
     """On one core. ms-swift gets its rows and images in memory, and we read ours from shards."""
-    import pickle
-
+    os.environ["LOG_LEVEL"] = "ERROR"  # ms-swift's
     from swift.model import get_processor
     from swift.template import get_template
     from tiny_models import tiny_qwen_vl
