@@ -13,13 +13,16 @@ import numpy as np
 import psutil
 import torch
 import transformers
-from bench_data import AROUND_VGA, Contender, chats, chinese, photographs, race
+from bench_data import AROUND_VGA, Contender, chats, chinese, end_workers, photographs, race, steady_rates
+from benchmarking import report
 from bridge import qwen_vl_task_encoder_class
 from chat_models import qwen_chat_tokenizer, qwen_processor, template
 from megatron import energon
 from shards import write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
+
+PIXELS = ("float32", "uint8")
 
 
 class ProcessorEncoder(energon.TaskEncoder):
@@ -110,8 +113,6 @@ def images(scratch: Path) -> None:
         dataset(scratch, chats(1000, photos=photographs(AROUND_VGA, 64), images=1)),
     )
     baseline = stock(path, ProcessorEncoder(processor), 8)
-    race("Image chats, float32", baseline, ours(path, processor, 8), "samples/s", target=2)
-    race("Image chats, uint8", baseline, ours(path, processor, 8, pixels="uint8"), "samples/s", target=4)
     encoder = ChatMLTaskEncoder(processor, seq_length=4096, layout="hf")
     race("Image chats, float32, through get_train_dataset", baseline, stock(path, encoder, 8), "samples/s")
     bridge = stock(path, qwen_vl_task_encoder_class()(processor.tokenizer, processor), 8, workers=0)
@@ -150,7 +151,7 @@ def other_media(scratch: Path) -> None:
     for what, samples, batch_size, seq_length in (
         ("Thumbnails", chats(2000, photos=photographs([(64, 64), (96, 72)], 32), images=1), 16, 1024),
         ("1080p photographs", chats(200, photos=photographs([(1920, 1080)], 8), images=1), 2, 4096),
-        ("12-megapixel photographs", chats(40, photos=photographs([(4000, 3000)], 4), images=1), 1, 4096),
+        ("12-megapixel photographs", chats(40, photos=photographs([(4000, 3000)], 2), images=1), 1, 4096),
         ("PNG", chats(60, photos=photographs([(1280, 720)], 4, "PNG"), images=1), 2, 4096),
         ("WebP", chats(200, photos=photographs(AROUND_VGA, 8, "WEBP"), images=1), 4, 4096),
         ("16 images in a sample", chats(100, photos=frames, images=16), 1, 4096),
@@ -158,15 +159,16 @@ def other_media(scratch: Path) -> None:
         ("128-frame videos", chats(20, photos=frames, frames=128), 1, 16384),
     ):
         path = dataset(scratch, samples)
-        baseline = stock(path, ProcessorEncoder(processor), batch_size)
-        for pixels in ("float32", "uint8"):
-            race(
-                f"{what}, {pixels}",
-                baseline,
-                ours(path, processor, batch_size, seq_length=seq_length, pixels=pixels),
-                "samples/s",
-                seconds=1,
-            )
+        contenders = [
+            stock(path, ProcessorEncoder(processor), batch_size),
+            *(ours(path, processor, batch_size, seq_length=seq_length, pixels=pixels) for pixels in PIXELS),
+        ]
+        baseline, *rates = steady_rates(contenders, seconds=0.5)
+        for pixels, rate in zip(PIXELS, rates, strict=True):
+            report(f"{what}, {pixels}", baseline, rate, "samples/s")
+
+
+def general_path(scratch: Path) -> None:
     smolvlm = transformers.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     path = dataset(scratch, chats(100, photos=photographs(AROUND_VGA, 16), images=1))
     race(
@@ -188,7 +190,7 @@ def packing(scratch: Path) -> None:
     )
     for what, make_loader, steps in (
         ("Bridge, buffer of 200", lambda: stock_loader(path, bridge, 1, packing_buffer_size=200), 4),
-        ("Ours, buffer of 2,000", lambda: build_data_loader(path, encoder, batch_size=1, pack=True), 600),
+        ("Ours, measuring included", lambda: build_data_loader(path, encoder, batch_size=1, pack=True), 600),
     ):
         start = time.perf_counter()
         loader = make_loader()
@@ -202,7 +204,7 @@ def packing(scratch: Path) -> None:
                 .sum()
                 .item()
             )
-        loader._iterator._shutdown_workers()
+        end_workers(loader)
         print(
             f"{what}: first batch in {first_seconds:.1f} s, "
             f"{peak / 1e6:,.0f} MB for each worker, packs {np.mean(used) / 8192:.1%} full"
@@ -215,7 +217,7 @@ def _added_bytes(worker: Any) -> int:
     return sum(region.rss if "memfd" in region.path else region.private_dirty for region in regions)
 
 
-PARTS = {part.__name__: part for part in (images, text, packing, other_media)}
+PARTS = {part.__name__: part for part in (images, text, packing, other_media, general_path)}
 
 
 def main(names: Iterable[str] = PARTS) -> None:

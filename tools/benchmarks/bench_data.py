@@ -88,12 +88,17 @@ def steady_rates(contenders: list[Contender], seconds: float) -> list[float]:
         next(batches)
     rounds = [[_steady_rate(batches, work, seconds) for batches, work in running] for _ in range(2)]
     for loader in loaders:
-        if getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
-            loader._iterator._shutdown_workers()
-        getattr(loader, "close", lambda: None)()
+        end_workers(loader)
     del loaders, loader, running, batches
     gc.collect()
     return list(map(max, *rounds))
+
+
+def end_workers(loader: Any) -> None:
+    if hasattr(loader, "close"):
+        loader.close()
+    elif getattr(loader, "_iterator", None) is not None:  # Energon's workers outlive their iterator
+        loader._iterator._shutdown_workers()
 
 
 def _steady_rate(batches: Iterator[Any], work: Callable[[Any], float], seconds: float) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from bench_chat import ProcessorEncoder, dataset, ours, stock
+from bench_chat import PIXELS, ProcessorEncoder, dataset, ours, stock
 from bench_data import AROUND_VGA, chats, photographs, steady_rates
 from benchmarking import report
 from family_processors import build_processor
@@ -26,7 +26,7 @@ def measure(name: str, path: Path, vocabulary: transformers.PreTrainedTokenizerB
     batch_size = 2 if name in _LARGE_PIXELS else 8
     contenders = [
         stock(path, ProcessorEncoder(processor), batch_size),
-        *(ours(path, processor, batch_size, layout="hf", pixels=pixels) for pixels in ("float32", "uint8")),
+        *(ours(path, processor, batch_size, layout="hf", pixels=pixels) for pixels in PIXELS),
     ]
     baseline, floats, compact = steady_rates(contenders, seconds=0.7)
     is_qwen_vl = name.endswith("_vl")

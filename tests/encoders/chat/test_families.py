@@ -214,6 +214,10 @@ def test_a_packs_logits_equal_those_of_its_samples_alone(name):
     model, chats = tiny_model(name), chats_for(name)
     if IS_OLD_RELEASE and name in ("qwen2_vl", "qwen2_5_vl"):
         chats = [chat for chat in chats if not chat.videos]
+    if (
+        IS_OLD_RELEASE and name == "qwen3_omni"
+    ):  # its audio encoder let the clips of any batch hear each other
+        chats = [chat for chat in chats if chat.has_soundtrack or not chat.audios]
     alone = []
     for chat in chats:
         model.rope_deltas = model.model.rope_deltas = None
