@@ -80,7 +80,7 @@ class DocumentTokenizer:
                 self._chats.template.render([turn], []).partition(QUESTION)[0]
                 for turn in (Turn("user", [kind, QUESTION]), ASK)
             )
-            added = with_media.removeprefix(without)
+            added = with_media[len(without) :] if with_media.startswith(without) else ""
             token = self._family.placeholders[kind]
             self._placeholders[kind] = added if added.count(token) == 1 else token
         return self._placeholders[kind]

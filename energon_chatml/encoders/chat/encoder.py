@@ -94,6 +94,8 @@ class ChatMLTaskEncoder(PackingEncoder):
     ) -> None:
         options = {name: value for name, value in locals().items() if name in _OPTION_NAMES}
         check_subclass(type(self), ChatMLTaskEncoder, _OPTION_NAMES)
+        for name in vars(self).keys() & options.keys():  # a subclass set these before it called this
+            check_assignment(self, name, vars(self)[name], ChatMLTaskEncoder, options)
         super().__init__()
         if not isinstance(layout, Layout):
             require_choice("layout", layout, tuple(LAYOUTS))
@@ -146,13 +148,14 @@ class ChatMLTaskEncoder(PackingEncoder):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and vars(self).get("_is_built"):
-            check_assignment(self, name, ChatMLTaskEncoder, _OPTION_NAMES)
+            check_assignment(self, name, value, ChatMLTaskEncoder, self._options)
         super().__setattr__(name, value)
 
     def replace(self, **changes: Any) -> "ChatMLTaskEncoder":
         """A new encoder like this one, with some options changed."""
         encoder = copy.copy(self)
-        encoder._is_built = False
+        for name in (*_OPTION_NAMES, "_is_built"):
+            vars(encoder).pop(name, None)
         ChatMLTaskEncoder.__init__(encoder, **{**self._options, **changes})
         return encoder
 

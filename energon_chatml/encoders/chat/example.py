@@ -91,8 +91,8 @@ def _read_chat(sample: Any) -> tuple[Conversation, list[MediaItem]]:
     audios = as_list(getattr(sample, "audios", None))
     counts = {Media.IMAGE: len(images), Media.VIDEO: len(videos), Media.AUDIO: len(audios)}
     conversation = parse_stored(sample.conversation, counts)
-    if not (images or videos or audios):
-        return conversation, []
+    if not (videos or audios):
+        return conversation, list(map(as_picture, images))
 
     def video(index: int) -> Video:
         frames, clip = [as_picture(frame) for frame in videos[index]], conversation.soundtracks.get(index)

@@ -71,16 +71,21 @@ def check_subclass(subclass: type, base: type, option_names: Collection[str]) ->
             )
 
 
-def check_assignment(encoder: object, name: str, base: type, option_names: Collection[str]) -> None:
+def check_assignment(
+    encoder: object, name: str, value: object, base: type, options: Mapping[str, Any]
+) -> None:
     if name in _DEAD_HOOKS:
         raise UserError(f"{name} would never be called. {_OWN_STEPS}")
-    if name in option_names:
+    if name in options:
+        # A subclass may well keep a copy of what it passed on.
+        if type(encoder) is not base and (name == "processor" or value is options[name]):
+            return
         raise UserError(
-            f"Setting {name} on an encoder that is built already would have no effect. "
+            f"Setting {name} as an attribute of the encoder would have no effect. "
             f"Pass it to {base.__name__}, or use encoder.replace({name}=...)."
         )
     # A subclass may keep attributes of its own, and Energon reads those that its TaskEncoder declares.
     if name in _DERIVED or (type(encoder) is base and not hasattr(encoder, name)):
         raise UserError(
-            f"Setting {name} on an encoder would have no effect. Its options are {', '.join(option_names)}."
+            f"Setting {name} on an encoder would have no effect. Its options are {', '.join(options)}."
         )

@@ -21,6 +21,8 @@ Transform = Callable[[Example, np.random.Generator], Example | None]
 #: It takes uint8 [height, width, 3], and returns an array or a PIL image of the same size.
 Augment = Callable[[np.ndarray, np.random.Generator], Any]
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 
 def transformed(example: Example, transforms: Sequence[Transform], origin: Origin) -> Example:
     """The same sample always gets the same random numbers, because its length is planned before the run."""
@@ -38,14 +40,25 @@ def transformed(example: Example, transforms: Sequence[Transform], origin: Origi
         example.media = [
             item if isinstance(item, Video | Recording) else as_picture(item) for item in example.media
         ]
-        places, kinds = example.conversation.media, list(map(kind_of, example.media))
-        if places != kinds:
-            raise UserError(
-                f"After the transform {_name(transform)}, the conversation has places for "
-                f"{[kind.value for kind in places]} but example.media holds "
-                f"{[kind.value for kind in kinds]}. Change both alike."
-            )
+        _check(example, _name(transform))
     return example
+
+
+def _check(example: Example, transform_name: str) -> None:
+    conversation = example.conversation
+    places, kinds = conversation.media, list(map(kind_of, example.media))
+    if places != kinds:
+        raise UserError(
+            f"After the transform {transform_name}, the conversation has places for "
+            f"{[kind.value for kind in places]} but example.media holds {[kind.value for kind in kinds]}. "
+            "Change both alike."
+        )
+    for turn in conversation.turns + conversation.rejected:
+        if turn.role not in _ROLES or not isinstance(turn.parts, list) or not turn.weight >= 0:
+            raise UserError(
+                f"After the transform {transform_name}, there is the turn {turn!r:.200}. Its role must be one "
+                f"of {', '.join(_ROLES)}, its parts a list, and its weight 0 or more."
+            )
 
 
 def augmented(media: list[MediaItem], augment: Augment, seed: int) -> list[MediaItem]:

@@ -136,6 +136,11 @@ def lose_image(example, rng):
     return example
 
 
+def misname_role(example, rng):
+    example.conversation.turns[0].role = "human"
+    return example
+
+
 def refuse(example, rng):
     raise DataError("too_rude", "it is rude.")
 
@@ -149,6 +154,7 @@ def refuse(example, rng):
             r"key key: <lambda> raised KeyError\('nothing'\)",
         ),
         ({"transforms": [lose_image]}, r"has places for \['image'\] but example.media holds \[\]"),
+        ({"transforms": [misname_role]}, "Its role must be one of system, user"),
         ({"transforms": flip}, "it must be a list of functions"),
         ({"augment": lambda pixels, rng: pixels[1:]}, "augment returned 600×299 for an image of 600×300"),
     ],
@@ -210,4 +216,14 @@ def test_a_subclass_keeps_its_own_attributes_through_replace_and_pickling():
 class Remembering(ChatMLTaskEncoder):
     def __init__(self, tokenizer):
         super().__init__(tokenizer, seq_length=99)
-        self.seen = []
+        self.seen, self.processor, self.seq_length = [], tokenizer, 99
+
+
+def test_an_option_set_before_the_encoder_is_built_is_refused_too():
+    class Early(ChatMLTaskEncoder):
+        def __init__(self, tokenizer):
+            self.transforms = [flip]
+            super().__init__(tokenizer, seq_length=99)
+
+    with pytest.raises(UserError, match="Setting transforms as an attribute"):
+        Early(family_tokenizer("qwen3"))

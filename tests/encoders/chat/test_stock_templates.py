@@ -1,7 +1,9 @@
 """Every stock template that TRL ships: each turn is trained once, whole, after its prompt at inference."""
 
+import contextlib
 import itertools
 import json
+import random
 
 import encoded
 import pytest
@@ -178,6 +180,8 @@ def test_a_chat_is_as_few_sequences_as_it_takes(name, shape, expected):
         ("gemma4_v6", "ur", ["<|channel>thought\nThought1.\n<channel|>Answer1.<turn|>"]),
         ("inkling", "ua", ["<|content_text|>Answer1.<|end_message|><|content_model_end_sampling|>"]),
         ("llama3_1_v2", "ua", ["Answer1.<|eot_id|>"]),
+        ("qwen2_5", "aua", ["Answer0.<|im_end|>", "Answer2.<|im_end|>"]),
+        ("qwen2_5", "uau", ["Answer1.<|im_end|>"]),
         ("qwen2_5", "un", ["\nAnswer1.<|im_end|>"]),
     ],
 )
@@ -236,3 +240,26 @@ def test_the_renderings_dont_grow_with_the_turns_of_a_long_chat(name, shape, mon
     )
     assert sequences(encoder, stored(chat(shape)))
     assert len(calls) < 100 and encoder.counts["truncated"] == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma4_v10", "gptoss", "mistral_nemo", "glm4_7", "lfm2_2_5", "smollm3"]
+)
+def test_one_rendering_gives_what_turn_by_turn_gives_on_random_chats(name):
+    """Long chats are judged by an abridged, made-up one. This tries whether that ever misleads."""
+    splitter, rng = ChatMLTaskEncoder(tokenizer_of(name), seq_length=99)._chats._splitter, random.Random(0)
+    compared = 0
+    for _ in range(25):
+        calls, answers = rng.choice(["c", "k", "ck", "cb"]), rng.choice(["a", "a", "r", "ar", "an"])
+        exchanges = [
+            "u" + "".join(rng.choice(calls) + "t" for _ in range(rng.choice([0, 0, 4]))) + rng.choice(answers)
+            for _ in range(rng.choice([1, 2, 5]))
+        ]
+        turns = chat(shape := "s" * rng.randrange(2) + "".join(exchanges))
+        for turn in turns[:-1]:
+            turn.weight = rng.random() < 0.8
+        tools = TOOLS if "t" in shape else []
+        with contextlib.suppress(DataError):
+            assert splitter(turns, tools) == splitter._turn_by_turn(turns, tools, None), shape
+            compared += 1
+    assert compared > 15

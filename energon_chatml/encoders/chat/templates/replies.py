@@ -97,20 +97,24 @@ class Replier:
         text = rendered.body.removeprefix(rendered.prefill)
         return Reply(rendered.prompt, text, rendered.tail, self.shows(turn, rendered.body))
 
-    def _rendered(self, render: Renderer, history: list[Turn], turn: Turn, tools: Tools) -> _Rendered:
-        if not history:
+    def _first_prompt(self, whole: str) -> str:
+        """The prompt of a turn that opens the chat. Templates can't render a chat without any turn."""
+        if not (opener := self._template.openers.search(whole)):
             raise DataError(
-                "nothing_to_train",
-                "the chat starts with a trained turn of the assistant, which no prompt leads to. "
+                "template_refused",
+                "the chat starts with the assistant, and the template doesn't mark where that turn starts. "
                 "Put a turn before it, or give it weight 0.",
             )
+        return whole[: opener.end()] + self._template.traits.prefill
+
+    def _rendered(self, render: Renderer, history: list[Turn], turn: Turn, tools: Tools) -> _Rendered:
         template = self._template
-        prompt = render(history, tools, prompt=True)
+        whole = render([*history, turn], tools)
+        prompt = render(history, tools, prompt=True) if history else self._first_prompt(whole)
         prefill = self._marks.prefill_of(prompt) if self._marks else ""
         if prompt.endswith(template.traits.prefill) and len(template.traits.prefill) > len(prefill):
             prefill = template.traits.prefill
         before = prompt.removesuffix(prefill)
-        whole = render([*history, turn], tools)
         if whole.startswith(before):
             body = whole[len(before) :]
         else:  # the template writes the history in another way once it has been answered
