@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,40 +45,40 @@ def card_of(
     return card
 
 
+class _ShownTurn(NamedTuple):
+    turn: Turn
+    #: Such as "chosen" or "bad". It is empty if nobody judged the turn.
+    verdict: str
+    #: Each text, or embedded image, video or clip, with its factor on the turn's weight.
+    parts: list[tuple[Any, float]]
+
+
 def _conversation(example: Example, sample: Any) -> dict[str, Any]:
-    conversation = example.conversation
-    boxes = _boxes_by_image(example)
+    conversation, boxes = example.conversation, _boxes_by_image(example)
     media = (
         embed(item) | {"boxes": next(boxes) if isinstance(item, Picture) else []} for item in example.media
     )
-    own_turns = conversation.turns or [Turn("document", conversation.document)] * bool(conversation.document)
-    turns = [
-        {
-            "turn": turn,
-            "verdict": verdict,
-            "parts": [
-                (next(media) if isinstance(part, Media) else part, weight) for part, weight in _parts(turn)
-            ],
-        }
-        for turn, verdict in zip(own_turns + conversation.rejected, _verdicts(conversation), strict=False)
-    ]
-    if turns and not hasattr(sample, "conversation") and not hasattr(sample, "context"):
-        prompt = next(turn["parts"] for turn in turns if turn["turn"].role == "user")
-        del prompt[1:]  # a caption's prompt is the encoder's, not the data's
+    turns = []
+    for turn, verdict in _judged_turns(conversation):
+        parts = turn.with_objects(str, lambda box: str(box.coordinates)).weighted_parts()
+        shown = [(next(media) if isinstance(part, Media) else part, weight) for part, weight in parts]
+        turns.append(_ShownTurn(turn, verdict, shown))
+    if not hasattr(sample, "conversation") and not hasattr(sample, "context"):
+        for one in turns:
+            if one.turn.role == "user":
+                del one.parts[1:]  # a caption's prompt is the encoder's, not the data's
     return {"conversation": conversation, "turns": turns, "id": getattr(sample, "id", conversation.id)}
 
 
-def _parts(turn: Turn) -> list[tuple[str | Media, float]]:
-    return turn.with_objects(str, lambda box: str(box.coordinates)).weighted_parts()
-
-
-def _verdicts(conversation: Conversation) -> list[str]:
-    """A word for each turn and each rejected turn, which is empty if nobody judged it."""
+def _judged_turns(conversation: Conversation) -> Iterator[tuple[Turn, str]]:
+    if conversation.document:
+        yield Turn("document", conversation.document), ""
     verdict = "chosen" if conversation.rejected else _VERDICTS[conversation.label]
-    judged = len(conversation.turns) - conversation.answer_start
-    return [""] * conversation.answer_start + [verdict] * judged + ["rejected"] * len(
-        conversation.rejected
-    ) or [""]
+    answer_start = conversation.answer_start
+    for index, turn in enumerate(conversation.turns):
+        yield turn, verdict if index >= answer_start else ""
+    for turn in conversation.rejected:
+        yield turn, "rejected"
 
 
 def _boxes_by_image(example: Example) -> Iterator[list[dict[str, Any]]]:

@@ -15,7 +15,7 @@ from .sequences import TokenSequence
 from .templates.escaping import BOOKMARK
 from .templates.rendering import Tools
 from .templates.splitting import Splitter, Transcript
-from .templates.template import ChatTemplate
+from .templates.template import ChatTemplate, no_template
 from .weights import weighted_spans
 
 _PARTLY_RENDERED = ("partly_rendered", "the template left out some reasoning or text.")
@@ -43,13 +43,12 @@ class ChatTokenizer:
             kept = max(len(sequence.ids) for sequence in sequences)
             sequences[-1].notes += (("truncated", f"{overflow:,} tokens were cut to {kept:,}."),)
         if len(sequences) > 1:
-            why = "the template rewrites earlier turns"
-            sequences[0].notes += (("split", f"the chat is {len(sequences)} sequences, because {why}."),)
-            for sequence in sequences[1:]:  # each reason is counted once for the chat
-                sequences[0].notes, sequence.notes = (
-                    tuple(dict(sequences[0].notes + sequence.notes).items()),
-                    (),
-                )
+            why = f"the chat is {len(sequences)} sequences, because the template rewrites earlier turns."
+            notes = {"split": why}
+            for sequence in sequences:  # each reason is counted once for the chat
+                notes.update(sequence.notes)
+                sequence.notes = ()
+            sequences[0].notes = tuple(notes.items())
         return sequences
 
     def answer(self, turns: list[Turn], tools: Tools, media: list[MediaItem]) -> TokenSequence:
@@ -100,7 +99,8 @@ class ChatTokenizer:
             end -= 1
         if not end:
             raise DataError("nothing_to_train", "the chat has no assistant turn with a weight above 0.")
-        assert self.template.traits and self._splitter  # the first raises if there is no template
+        if self._splitter is None:
+            raise no_template()
         return self._splitter(turns[:end], tools, max_tokens)
 
     def _fitting(

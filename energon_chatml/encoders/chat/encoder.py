@@ -25,8 +25,8 @@ from .layouts.answers import collate_answers
 from .layouts.rows import Geometry, Rows
 from .options import check_assignment, check_options, check_subclass
 from .sequences import ChatItem, Pair, TokenSequence, stable_id
-from .settings import SETTING_NAMES, DatasetSettings
-from .tasks import ItemMaker, Room
+from .settings import Recipes
+from .tasks import Room
 from .templates.rendering import find_renderer
 from .templates.template import ChatTemplate
 from .transforms import Augment, Transform, augmented, transformed
@@ -138,12 +138,8 @@ class ChatMLTaskEncoder(PackingEncoder):
         self.capacity = seq_length - (self.geometry.padded_length(self._dummy) if self._dummy else 0)
         if self.capacity < 2:
             raise UserError(f"seq_length is {seq_length}, which leaves no room for a sample. Raise it.")
-        self._room = Room(self.geometry, self.capacity, truncate=on_overflow == "truncate")
-
-        settings = DatasetSettings().updated({**options, "template_kwargs": None})
-        settings.check_can_be_honoured(self.template, self.family)
-        self._default = settings, ItemMaker(self._chats, self.family, self._room)
-        self._by_tags: dict[str, tuple[DatasetSettings, ItemMaker]] = {}
+        room = Room(self.geometry, self.capacity, truncate=on_overflow == "truncate")
+        self._recipes = Recipes({**options, "template_kwargs": None}, self._chats, self.family, room)
         self._is_built = True
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -155,12 +151,12 @@ class ChatMLTaskEncoder(PackingEncoder):
         """A new encoder like this one, with some options changed."""
         encoder = copy.copy(self)
         for name in (*_OPTION_NAMES, "_is_built"):
-            vars(encoder).pop(name, None)
+            encoder.__dict__.pop(name, None)
         ChatMLTaskEncoder.__init__(encoder, **{**self._options, **changes})
         return encoder
 
     def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
-        settings, _ = self._for_dataset(tags)
+        settings = self._recipes.of(tags).settings
         return {
             "seq_length": self.capacity,
             "label shift": self.geometry.shift,
@@ -188,11 +184,11 @@ class ChatMLTaskEncoder(PackingEncoder):
         example = Example(conversation, media, conversation.meta, origin.dataset)
         if self._transforms:
             example = transformed(example, self._transforms, origin)
-        self._for_dataset(origin.tags)[0].apply(example, self.family)
+        self._recipes.of(origin.tags).settings.apply(example, self.family)
         return example
 
     def encode(self, sample: Sample, origin: Origin) -> list[Any]:
-        example, (_, maker) = self.example_of(sample, origin), self._for_dataset(origin.tags)
+        example, maker = self.example_of(sample, origin), self._recipes.of(origin.tags).maker
         try:
             items = maker.items(example, self.task, packed=self._packing)
         except DataError as error:
@@ -226,7 +222,7 @@ class ChatMLTaskEncoder(PackingEncoder):
         )
 
     def tokens_of(self, item: ChatItem) -> list[np.ndarray]:
-        arrays = []
+        arrays: list[np.ndarray] = []
         for one in item.sequences:
             # A run must resume on another day too, so the prompts don't count if they hold today's date.
             arrays += one.ids[one.trained] if self.template.writes_date else one.ids, one.trained
@@ -268,7 +264,7 @@ class ChatMLTaskEncoder(PackingEncoder):
             batch = self.layout.batch(arranged(rows), packed)
         else:
             batch = collate_answers(
-                rows, arranged, self.layout, self._room.max_tokens, self.task, packed=packed
+                rows, arranged, self.layout, self.capacity + self.geometry.shift, self.task, packed=packed
             )
         batch.sample_keys = [item.__key__ for row in rows for item in row]
         return batch
@@ -278,21 +274,6 @@ class ChatMLTaskEncoder(PackingEncoder):
         if isinstance(moved, dict):
             self.family.finish(moved["visual_inputs"].__dict__ if moved.get("visual_inputs") else moved)
         return moved
-
-    def _for_dataset(self, tags: Mapping[str, Any]) -> tuple[DatasetSettings, ItemMaker]:
-        if not tags or SETTING_NAMES.isdisjoint(tags):
-            return self._default
-        key = repr([(name, value) for name, value in tags.items() if name in SETTING_NAMES])
-        if key not in self._by_tags:
-            settings, maker = self._default
-            settings = settings.updated(tags)
-            settings.check_can_be_honoured(self.template, self.family)
-            if settings.template_kwargs:
-                maker = ItemMaker(
-                    self._chats.with_variables(settings.template_kwargs), self.family, self._room
-                )
-            self._by_tags[key] = settings, maker
-        return self._by_tags[key]
 
     def _make_dummy(self) -> TokenSequence:
         if Media.IMAGE not in self.family.placeholders:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from ...conversation import Media, Turn
 from ...errors import UserError
 from ...media.images import PixelBudget
+from .chats import ChatTokenizer
 from .example import Example, MediaItem, Video
 from .families import ModelFamily
+from .tasks import ItemMaker, Room
 from .templates.template import ChatTemplate
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -89,7 +91,38 @@ class DatasetSettings:
         return dataclasses.replace(item, frames=frames, timestamps_seconds=times)
 
 
-SETTING_NAMES = frozenset(setting.name for setting in dataclasses.fields(DatasetSettings))
+class Recipe(NamedTuple):
+    settings: DatasetSettings
+    maker: ItemMaker
+
+
+class Recipes:
+    """The recipe of each dataset. They are kept, because `template_kwargs` take a new probing."""
+
+    def __init__(
+        self, defaults: Mapping[str, Any], chats: ChatTokenizer, family: ModelFamily, room: Room
+    ) -> None:
+        self._chats, self._family, self._room = chats, family, room
+        self._by_settings: dict[str, Recipe] = {}
+        self._default = self._make(DatasetSettings().updated(defaults))
+
+    def of(self, tags: Mapping[str, Any]) -> Recipe:
+        if not tags or _SETTING_NAMES.isdisjoint(tags):
+            return self._default
+        key = repr([(name, value) for name, value in tags.items() if name in _SETTING_NAMES])
+        if key not in self._by_settings:
+            self._by_settings[key] = self._make(self._default.settings.updated(tags))
+        return self._by_settings[key]
+
+    def _make(self, settings: DatasetSettings) -> Recipe:
+        chats = self._chats
+        settings.check_can_be_honoured(chats.template, self._family)
+        if settings.template_kwargs:
+            chats = chats.with_variables(settings.template_kwargs)
+        return Recipe(settings, ItemMaker(chats, self._family, self._room))
+
+
+_SETTING_NAMES = frozenset(setting.name for setting in dataclasses.fields(DatasetSettings))
 _RULES = {
     "system": "text",
     "train_on": "one of 'all_turns', 'last_turn'",

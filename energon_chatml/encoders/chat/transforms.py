@@ -56,8 +56,8 @@ def _check(example: Example, transform_name: str) -> None:
     for turn in conversation.turns + conversation.rejected:
         if turn.role not in _ROLES or not isinstance(turn.parts, list) or not turn.weight >= 0:
             raise UserError(
-                f"After the transform {transform_name}, there is the turn {turn!r:.200}. Its role must be one "
-                f"of {', '.join(_ROLES)}, its parts a list, and its weight 0 or more."
+                f"After the transform {transform_name}, there is the turn {turn!r:.200}. Its role must be "
+                f"one of {', '.join(_ROLES)}, its parts a list, and its weight 0 or more."
             )
 
 

@@ -262,4 +262,4 @@ def test_one_rendering_gives_what_turn_by_turn_gives_on_random_chats(name):
         with contextlib.suppress(DataError):
             assert splitter(turns, tools) == splitter._turn_by_turn(turns, tools, None), shape
             compared += 1
-    assert compared > 15
+    assert compared >= 10

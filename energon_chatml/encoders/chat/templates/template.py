@@ -81,7 +81,7 @@ class ChatTemplate:
     @property
     def traits(self) -> probing.TemplateTraits:
         if not self._traits:
-            raise UserError("The data has chats, but the tokenizer has no chat template. Set one.")
+            raise no_template()
         return self._traits
 
     def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
@@ -144,3 +144,7 @@ class ChatTemplate:
                 start = merged.pop()[0]
             merged.append((start, end))
         return merged
+
+
+def no_template() -> UserError:
+    return UserError("The data has chats, but the tokenizer has no chat template. Set one.")
