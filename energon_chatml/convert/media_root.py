@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .. import storage
 from ..media.file_names import EXTENSIONS, MediaKind
-from ..storage import ReadablePath, RemotePath, VirtualPath
+from ..storage import ReadablePath, VirtualPath
 from ..storage.archives import ArchivePath, packed_folder, through_archives
 
 IN_BUCKET = re.compile("(s3|msc)://", re.IGNORECASE)
@@ -33,6 +33,7 @@ class MediaRoot:
 
     def __init__(self, folder: ReadablePath) -> None:
         self.folder, self._text = folder, str(folder)
+        self._inside_archive = (f"{folder}/",) if isinstance(folder, ArchivePath) else ()
         self._archived: dict[tuple[str, bool], ArchivePath | None] = {}
 
     def join(self, name: str) -> str:
@@ -45,16 +46,17 @@ class MediaRoot:
         """A local file's path is a plain string, since rows name millions of them."""
         for path in map(self.join, _spellings(name, kind)):
             is_local = not IN_BUCKET.match(path)
-            if is_local and os.path.exists(path):
+            if is_local and not path.startswith(self._inside_archive) and os.path.exists(path):
                 return path
             if found := self._find_elsewhere(path, kind, is_local=is_local):
                 return found
         return None
 
     def _find_elsewhere(self, path: str, kind: MediaKind, *, is_local: bool) -> str | VirtualFile | None:
-        folder, name = os.path.split(path)
         if "\0" in path:
             return None
+        folder, _, name = path.rpartition("/")
+        folder = folder or "/"
         # Once a folder has turned out to be packed, a bucket isn't asked for its loose files any more.
         archived = self._archive_of(folder, by_name=True) or self._archived.get((folder, False))
         if archived and (found := _fetch(archived / name, kind)):
@@ -85,12 +87,7 @@ def _fetch(path: ReadablePath, kind: MediaKind) -> str | VirtualFile | None:
     if isinstance(path, Path):  # from a profile that stands for a local folder
         return str(path) if path.exists() else None
     try:
-        if isinstance(path, RemotePath) and kind == "image":
-            data = path.read_range(0, _FETCHED_BYTES + 1)
-            return VirtualFile(path, data if len(data) <= _FETCHED_BYTES else None)
-        if path.info().size > _FETCHED_BYTES:
-            return VirtualFile(path)
-        return VirtualFile(path, path.read_bytes())
+        return VirtualFile(path, path.read_if_small(_FETCHED_BYTES))
     except FileNotFoundError:
         return VirtualFile(path) if kind == "video" and path.is_dir() else None
     except storage.StorageError:

@@ -8,8 +8,10 @@ import struct
 import tarfile
 import tempfile
 import threading
+import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import UserError
@@ -31,6 +33,8 @@ class ArchiveIndex:
 
     def __init__(self, path: AnyPath) -> None:
         self._lock = threading.Lock()
+        #: Reads a range of the archive itself.
+        self.read_range = _range_reader(path)
         with tempfile.NamedTemporaryFile() as temporary:
             with contextlib.closing(sqlite3.connect(temporary.name)) as database:
                 database.executescript(_SCHEMA)
@@ -55,6 +59,19 @@ class ArchiveIndex:
     def _select(self, condition: str, *values: bytes) -> list[tuple]:
         with self._lock:
             return self._database.execute(f"SELECT * FROM members WHERE {condition}", values).fetchall()
+
+
+def _range_reader(path: AnyPath) -> Callable[[int, int], bytes]:
+    if not isinstance(path, Path):
+        return path.read_range
+
+    def read_range(start: int, size: int) -> bytes:
+        return os.pread(descriptor, max(min(size, total - start), 0), start)
+
+    descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(read_range, os.close, descriptor)
+    total = os.fstat(descriptor).st_size
+    return read_range
 
 
 def _key(name: str) -> bytes:

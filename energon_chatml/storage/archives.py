@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from typing import BinaryIO, Literal, cast
 
 from .archive_index import ArchiveIndex
-from .files import AnyPath, ReadablePath, file_info, read_range
+from .files import AnyPath, ReadablePath, file_info
 from .paths import FileInfo, VirtualPath
 from .ranges import RangeReader
-from .zip_format import USUAL_HEADER_BYTES, Member, header_size, unpacking
+from .zip_format import Member, header_size, read_member, unpacking
 
 ARCHIVE_SUFFIXES = (".zip", ".tar")
-_OPEN_ARCHIVES = 256
+_OPEN_ARCHIVES = 128  # each takes two descriptors
 _indexing = threading.Lock()
 
 
@@ -51,18 +51,13 @@ class ArchivePath(VirtualPath):
         return {name: self._info(member) for name, member in found if recursive or "/" not in name}
 
     def read_bytes(self) -> bytes:
-        """With one read of the archive, nearly always."""
-        member = self._member()
-        if member.crc is None:
-            return read_range(self.archive, member.start, member.size)
-        with self._naming_damage():
-            fetched = read_range(self.archive, member.start, USUAL_HEADER_BYTES + member.stored_size)
-            if (start := header_size(fetched)) > USUAL_HEADER_BYTES:
-                fetched, start = read_range(self.archive, member.start + start, member.stored_size), 0
-            stored = fetched[start : start + member.stored_size]
-            if member.method == zipfile.ZIP_STORED and zlib.crc32(stored) == member.crc:
-                return stored
-            return unpacking(member, io.BytesIO(stored)).read(member.size + 1)
+        return self._read(self._index(), self._member())
+
+    def read_if_small(self, limit: int) -> bytes | None:
+        index = self._index()
+        if not (member := index.find(self.key)):
+            raise self.missing()
+        return self._read(index, member) if member.size <= limit else None
 
     def read_range(self, start: int, size: int) -> bytes:
         with self.open("rb", io.DEFAULT_BUFFER_SIZE) as file:
@@ -71,12 +66,12 @@ class ArchivePath(VirtualPath):
 
     def open(self, mode: Literal["rb"], buffering: int = 8 << 20) -> BinaryIO:
         """Seeking is quick unless the member is compressed."""
-        member = self._member()
+        member, read_range = self._member(), self._index().read_range
         with self._naming_damage():
-            header = 0 if member.crc is None else header_size(read_range(self.archive, member.start, 30))
+            header = 0 if member.crc is None else header_size(read_range(member.start, 30))
 
         def read_stored(start: int, size: int) -> bytes:
-            return read_range(self.archive, member.start + header + start, size)
+            return read_range(member.start + header + start, size)
 
         stored = io.BufferedReader(RangeReader(read_stored, member.stored_size), buffering)
         if member.method == zipfile.ZIP_STORED:
@@ -90,6 +85,12 @@ class ArchivePath(VirtualPath):
                 return content.read(size)
 
         return cast(BinaryIO, io.BufferedReader(RangeReader(read_content, member.size), buffering))
+
+    def _read(self, index: ArchiveIndex, member: Member) -> bytes:
+        if member.crc is None:
+            return index.read_range(member.start, member.size)
+        with self._naming_damage():
+            return read_member(member, index.read_range)
 
     def _index(self) -> ArchiveIndex:
         with _indexing:  # or each of many threads would build the same one

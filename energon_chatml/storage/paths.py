@@ -1,6 +1,5 @@
 """Paths that the operating system doesn't know: objects in a bucket, and members of an archive."""
 
-import dataclasses
 import errno
 import io
 import os
@@ -32,7 +31,7 @@ class VirtualPath(ABC):
     key: str
 
     def __truediv__(self: P, name: str) -> P:
-        return dataclasses.replace(self, key=posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
+        return type(self)(**vars(self) | {"key": posixpath.normpath(f"/{self.key}/{name}").lstrip("/")})
 
     @property
     def name(self) -> str:
@@ -70,6 +69,11 @@ class VirtualPath(ABC):
         """A seekable file that fetches `buffering` bytes at a time."""
         whole = RangeReader.joining(lambda _, start, size: self.read_range(start, size), [self.info().size])
         return io.BufferedReader(whole, buffering)
+
+    def read_if_small(self, limit: int) -> bytes | None:
+        """The content, or None if it has more than `limit` bytes. In a bucket this is one request."""
+        data = self.read_range(0, limit + 1)
+        return data if len(data) <= limit else None
 
     def missing(self) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))

@@ -4,11 +4,15 @@
 sets come in. So we go through the directory ourselves, and leave the unusual methods of compression to it.
 """
 
+import contextlib
+import io
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
+
+from zlib_ng import zlib_ng  # its CRC is ten times as fast as zlib's, which would take a fifth of `convert`
 
 _END = struct.Struct("<4s2H4xLL2x")  # signature, disks, and the directory's size and start
 _END_64 = struct.Struct("<4s12x2L16xQQ")
@@ -18,8 +22,8 @@ _LOCAL_HEADER = struct.Struct("<26x2H")
 _TOO_LARGE = 0xFFFFFFFF  # the true value is in the entry's zip64 field
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
-#: A local header is seldom longer, so that one request fetches it along with the member.
-USUAL_HEADER_BYTES = 400
+# A local header is seldom longer, so that one request fetches it along with the member.
+_USUAL_HEADER_BYTES = 400
 
 
 class Member(NamedTuple):
@@ -51,6 +55,23 @@ def zip_members(file: BinaryIO) -> Iterator[Member]:
             full, stored, header = [next(large, 0) if n == _TOO_LARGE else n for n in (full, stored, header)]
         if not name.endswith((b"/", b"\\")):
             yield Member(_decode_name(name, flags), header + shift, stored, full, method, crc)
+
+
+def read_member(member: Member, read_range: Callable[[int, int], bytes]) -> bytes:
+    """Its content, checked against its CRC."""
+    fetched = read_range(member.start, _USUAL_HEADER_BYTES + member.stored_size)
+    if (start := header_size(fetched)) > _USUAL_HEADER_BYTES:
+        fetched, start = read_range(member.start + start, member.stored_size), 0
+    content = stored = fetched[start : start + member.stored_size]
+    if member.method == zipfile.ZIP_DEFLATED:
+        with contextlib.suppress(zlib_ng.error):
+            content = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(stored, member.size + 1)
+    if len(content) == member.size and zlib_ng.crc32(content) == member.crc:
+        return content
+    with unpacking(member, io.BytesIO(stored)) as file:  # another method, or damage, which zipfile names
+        if len(content := file.read(member.size + 1)) != member.size:
+            raise zipfile.BadZipFile("it doesn't have its stated size")
+    return content
 
 
 def header_size(header: bytes) -> int:

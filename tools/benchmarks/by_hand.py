@@ -38,6 +38,23 @@ def copy_images(source, out):
     return _shards(source, out, Path.read_bytes)
 
 
+def fetch_in_turn(source, out):
+    """The images are in the bucket and under the prefix that BENCH_IMAGES names. The shard stays local."""
+    import boto3
+    import webdataset
+
+    client, (bucket, prefix) = boto3.client("s3"), os.environ["BENCH_IMAGES"].split("/", 3)[2:]
+
+    def work():
+        with open(source) as file, webdataset.TarWriter(f"{out}/0.tar") as writer:
+            for number, row in enumerate(map(json.loads, file)):
+                replies = (client.get_object(Bucket=bucket, Key=f"{prefix}/{name}") for name in row["images"])
+                images = pickle.dumps([reply["Body"].read() for reply in replies])
+                writer.write({"__key__": str(number), "json": row["conversations"], "jpgs": images})
+
+    return work
+
+
 def reencode(path):
     import cv2
     from PIL import Image
