@@ -53,12 +53,12 @@ class RemotePath(VirtualPath):
         return bytes(self._request("read", lambda client, key: client.read(key)))
 
     def read_range(self, start: int, size: int) -> bytes:
-        from multistorageclient.types import Range
+        from multistorageclient.types import Range, RetryableError
 
         def read(client: "StorageClient", key: str) -> bytes:
             try:
                 return bytes(client.read(key, Range(start, size)))
-            except RuntimeError as error:
+            except (RuntimeError, RetryableError) as error:
                 if "status_code: 416" in str(error):  # the range starts past the object's end
                     return b""
                 raise

@@ -35,6 +35,7 @@ def test_files_behave_alike_wherever_they_are(folder):
     (folder / "sub").mkdir()
     storage.write_whole(folder / "sub" / "empty", b"")
     storage.write_whole(folder / "subway", b"1")
+    assert storage.read_range(folder / "sub" / "empty", 0, 9) == b""
     assert path.read_bytes() == DATA and path.is_file() and not path.is_dir()
     assert (folder / "sub").is_dir() and not (folder / "sub").is_file() and not (folder / "su").exists()
     for start, size in [(0, 1), (300, 700), (len(DATA) - 3, 10), (len(DATA), 5), (7, 0)]:
@@ -109,6 +110,18 @@ def test_a_request_that_keeps_failing_is_named(s3, no_waiting, caplog, fault):
             action()
         assert 3 <= len(requests) <= 30
         assert SECRET not in str(caught.value) + caplog.text
+
+
+def test_a_large_file_goes_up_and_comes_down_in_parts(s3, no_waiting, monkeypatch):
+    monkeypatch.setattr(storage.files, "_IN_MEMORY_BYTES", 1 << 20)
+    path, data = as_path(s3.url()) / "large", os.urandom(1_000_003) * 70
+    with s3.faults(refuse_every=3, cut_every=4) as requests:
+        storage.write_whole(path, data)
+        with path.open("rb", 32 << 20) as file:
+            assert file.read() == data
+    assert (
+        "POST" in [method for method, *_ in requests] and max(size for _, _, size, _ in requests) == 8 << 20
+    )
 
 
 def test_threads_and_forks_share_a_path(s3):
