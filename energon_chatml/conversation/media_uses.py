@@ -146,8 +146,10 @@ def _is_recording_rate(fps: object) -> bool:
 
 
 def _number(fields: Fields, *names: str) -> float | None:
-    value = take(fields, *names)
-    return None if value in (None, "") else as_number(value, f'"{names[0]}"')
+    for name in names:
+        if (value := fields.pop(name, None)) not in (None, ""):
+            return as_number(value, f'"{name}"')
+    return None
 
 
 def _count(fields: Fields, name: str) -> int | None:

@@ -1,5 +1,7 @@
 """What a row's columns are called, and which type of sample they make."""
 
+import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
@@ -26,6 +28,8 @@ _MEDIA = frozenset(name for kind in EXTENSIONS for name in (kind, f"{kind}s", f"
 # Options are worded only if the user asks for it, so the parser knows them by a name that no row has.
 _OPTIONS, _LETTERED = "options", "lettered_options"
 _KNOWN = (ROW_KEYS | _MEDIA | OPTION_KEYS | {_OPTIONS}) - {_LETTERED}
+_WORD_BREAKS = re.compile("[ _-]")
+_BY_LETTERS = {_WORD_BREAKS.sub("", name): name for name in sorted(_KNOWN | _OTHER_NAMES)}
 
 
 class Columns:
@@ -55,8 +59,13 @@ class Columns:
         for name in self.ignore:
             if name in fields and name not in self.mapping and fields.pop(name) is not None:
                 unread.append((name, None))
-        if not _OTHER_NAMES.isdisjoint(fields):
-            self._apply_aliases(fields)
+        for name, known in _other_spellings(tuple(fields)):
+            if known in _OTHER_NAMES:
+                kind = _ALIASES.get(known) or kind_of(fields[name])
+                if kind and kind not in self.mapping and not (fields.get(kind) or fields.get(f"{kind}s")):
+                    fields[kind] = fields.pop(name)
+            elif known not in fields and known not in self.mapping:
+                fields[known] = fields.pop(name)
         return fields, kept
 
     def _mapped(self, fields: Fields, unread: Unread) -> Fields:
@@ -76,11 +85,12 @@ class Columns:
             mapped[_LETTERED] = mapped.pop(_OPTIONS)
         return {name: value for name, value in fields.items() if name not in used | replaced} | mapped
 
-    def _apply_aliases(self, fields: Fields) -> None:
-        for name in [name for name in fields if name in _OTHER_NAMES]:
-            kind = _ALIASES.get(name) or kind_of(fields[name])
-            if kind and kind not in self.mapping and not (fields.get(kind) or fields.get(f"{kind}s")):
-                fields[kind] = fields.pop(name)
+
+@functools.lru_cache(maxsize=256)  # a file's rows nearly always have the same keys
+def _other_spellings(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The names that are aliases, or ours with other breaks between words, as "loss scale" is."""
+    known = ((name, _BY_LETTERS.get(_WORD_BREAKS.sub("", name))) for name in names if name not in _KNOWN)
+    return [(name, ours) for name, ours in known if ours]
 
 
 def type_of(row: object) -> SampleType | None:

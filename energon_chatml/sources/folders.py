@@ -63,8 +63,8 @@ def _row(folder: str, item: _Item) -> dict[str, Any]:
     if file.caption:
         caption = item.text(file.caption).strip()
     elif file.transcripts:
-        lines = (line.strip().partition(" ") for line in item.text(file.transcripts).splitlines())
-        caption = next((text.strip() for clip, _, text in lines if clip == stem), None)
+        lines = (line.split(maxsplit=1) for line in item.text(file.transcripts).splitlines())
+        caption = next((words[1].strip() for words in lines if len(words) == 2 and words[0] == stem), None)
     if caption is not None:
         if row.get("caption") is not None and str(row["caption"]).strip() != caption:
             row["json.caption"] = row["caption"]

@@ -111,9 +111,10 @@ def _object_of_objects(whole: Object, columns: Collection[str]) -> list[Any] | N
     def names_columns(names: Object) -> bool:
         return any(name.lower() in columns for name in names)
 
-    is_numbered = all(name.isdigit() for name in inner)
-    if are_alike and (is_numbered or (len(whole) > 1 and names_columns(whole) and not names_columns(inner))):
-        return [{name: values[index] for name, values in whole.items()} for index in inner]
+    indexes = dict.fromkeys(chain.from_iterable(whole.values()))
+    is_labelled = are_alike and len(whole) > 1 and names_columns(whole) and not names_columns(inner)
+    if is_labelled or all(index.isdigit() for index in indexes):
+        return [{name: values.get(index) for name, values in whole.items()} for index in indexes]
     if not names_columns(whole) and (names_columns(inner) or all(name.isdigit() for name in whole)):
         return [{"id": index, **row} for index, row in whole.items()]
     return None

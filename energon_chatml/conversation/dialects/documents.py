@@ -9,7 +9,7 @@ from itertools import zip_longest
 from ..media_uses import use_of
 from ..model import Conversation, Media, Turn
 from ..reading import MediaUse, Reading
-from ..values import Fields, as_list, as_text, fields_of, malformed, take
+from ..values import Fields, as_list, as_number, as_text, fields_of, malformed, take
 
 KEYS = ("text_list", "image_info")
 
@@ -40,8 +40,8 @@ def parse_mmc4(reading: Reading) -> Conversation:
     images: list[list[MediaUse]] = [[] for _ in sentences]
     for entry in as_list(reading.fields.pop("image_info")):
         info = fields_of(entry, 'an entry of "image_info"')
-        place = take(info, "matched_text_index")
-        if not isinstance(place, int) or not 0 <= place < len(sentences):
+        place = int(as_number(take(info, "matched_text_index"), '"matched_text_index"'))
+        if place >= len(sentences):
             raise malformed('"matched_text_index"', place, f"it must be from 0 to {len(sentences) - 1}")
         images[place].append(MediaUse(take(info, "image_name", "raw_url")))
         reading.leave(info, "image_info.")

@@ -88,7 +88,9 @@ def _take_answer(reading: Reading) -> list[Turn]:
             name, answer = other, value
     if not name:
         name = next((other for other in _OTHER_ANSWERS if fields.get(other, "") != ""), "")
-        answer = fields.pop(name) if name else ""
+        if not name:
+            raise DataError("no_answer", "the answer is empty, so there is nothing to train on. Add one.")
+        answer = fields.pop(name)
     if name == "multiple_choice_answer" and fields.pop("answers", None):
         reading.note("answers")
     if isinstance(answer, (list, dict)) and not is_messages(answer):
