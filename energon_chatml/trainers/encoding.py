@@ -1,7 +1,6 @@
 """The chat encoder as every integration builds it."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from megatron.energon import Sample
@@ -11,8 +10,6 @@ from ..encoders.chat.sequences import TokenSequence
 from ..encoders.items import Origin
 from ..errors import DataError, UserError
 
-#: A dataset or a metadataset, or several with their weights. Without weights, an epoch has each sample once.
-DataPath = str | os.PathLike[str] | Sequence[tuple[str, float | None]]
 Options = Mapping[str, Any]
 
 

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
 
+from .._energon.datasets import DataSource
 from ..encoders.batches import Batch
 from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..encoders.chat.layouts.rows import IGNORED_LABEL
@@ -21,7 +22,7 @@ from ..encoders.pretrained import pretrained
 from ..errors import UserError
 from ..loading.loader import build_data_loader
 from ..loading.planned import PlannedLoader
-from .encoding import DataPath, Options, merged, trainer_encoder
+from .encoding import Options, merged, trainer_encoder
 from .epochs import Epochs, Position
 from .packing_trial import layout_to_try, try_packs
 
@@ -39,7 +40,7 @@ def tried_on(model: Any, encoder: ChatMLTaskEncoder) -> ChatMLTaskEncoder:
 class Split:
     """A dataset's split, as `Trainer` holds it. A bare string would be taken for the name of an eval set."""
 
-    path: DataPath
+    path: DataSource
     name: str
 
 
@@ -59,8 +60,8 @@ class EnergonTrainer(Trainer):
         model: Any = None,
         args: Any = None,
         *,
-        train_dataset: DataPath | Split | None = None,
-        eval_dataset: DataPath | Split | dict[str, DataPath | Split] | None = None,
+        train_dataset: DataSource | Split | None = None,
+        eval_dataset: DataSource | Split | dict[str, DataSource | Split] | None = None,
         processing_class: Any = None,
         seq_length: int,
         pack: bool = True,
@@ -102,6 +103,9 @@ class EnergonTrainer(Trainer):
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
+        if self.args.eval_strategy != "no":  # so that a missing split stops the run now, and not hours in
+            for name in self.eval_dataset if isinstance(self.eval_dataset, dict) else [None]:
+                self.get_eval_dataloader(name)
         restarts_data = self.args.ignore_data_skip
         self._start, self._steps_at_start = _saved_position(checkpoint, restarts_data)
         self.args.ignore_data_skip = True  # the loader starts at the right row, so there is nothing to skip
@@ -124,7 +128,7 @@ class EnergonTrainer(Trainer):
         split = _as_split(eval_dataset or self.eval_dataset, "val")
         return self._loader(split, self.args.eval_batch_size, one_pass=True)
 
-    def get_test_dataloader(self, test_dataset: DataPath | Split) -> PlannedLoader:
+    def get_test_dataloader(self, test_dataset: DataSource | Split) -> PlannedLoader:
         return self._loader(_as_split(test_dataset, "test"), self.args.eval_batch_size, one_pass=True)
 
     def set_initial_training_values(self, args: Any, dataloader: "_Progress") -> tuple[int, ...]:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from .._energon.datasets import DataSource
 from ..encoders.base import BaseEncoder
 from ..errors import import_extra
 from ..loading import EmptySplitError
 from ..loading.loader import build_data_loader
 from ..loading.planned import PlannedLoader
-from .encoding import DataPath
 
 if TYPE_CHECKING:
     from lightning import LightningDataModule
@@ -28,7 +28,7 @@ class EnergonDataModule(LightningDataModule):
     `settings` are those of `build_data_loader`. uint8 pixels are finished on the device.
     """
 
-    def __init__(self, path: DataPath, encoder: BaseEncoder, *, batch_size: int, **settings: Any) -> None:
+    def __init__(self, path: DataSource, encoder: BaseEncoder, *, batch_size: int, **settings: Any) -> None:
         super().__init__()
         self.encoder = encoder
         self._path, self._settings = path, {"batch_size": batch_size, **settings}
@@ -36,8 +36,6 @@ class EnergonDataModule(LightningDataModule):
         self._saved: dict[str, Any] = {}
 
     def train_dataloader(self) -> "_Training | PlannedLoader":
-        if self.trainer is None:
-            return self._build("train")
         self._put_training_away()
         saved, options = self._saved, {}
         epoch = self.trainer.current_epoch if self._has_hard_epochs() else None
@@ -48,8 +46,8 @@ class EnergonDataModule(LightningDataModule):
         self._training = training = _Training(loader, epoch)
         if saved and saved.get("epoch") == epoch:
             training.restore(saved["ranks"][loader.rank % len(saved["ranks"])], saved.get("batches", 0))
-        elif saved and None in (epoch, saved.get("epoch")):
-            loader.check_identity(saved["ranks"][0]["identity"])
+        if self.trainer is None:
+            return loader
         # Lightning knows that a checkpoint ended its epoch only if the next one has no more batches.
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
         if epoch != saved.get("epoch") and progress.is_last_batch:
@@ -87,6 +85,8 @@ class EnergonDataModule(LightningDataModule):
 
     def _has_hard_epochs(self) -> bool:
         """A packed run that is counted in epochs has each sample once in each. Others never get a filler."""
+        if self.trainer is None or self._settings.keys() & {"epochs", "first_epoch", "start_row"}:
+            return False
         if self._saved:
             return self._saved.get("epoch") is not None
         return (self._settings.get("pack") or self.encoder.always_packs) and self.trainer.max_steps == -1
@@ -135,7 +135,7 @@ class _Training:
         self.loader.restore_state_rank(state)
         if self._epoch is not None:
             # Lightning counts on from the batches before the checkpoint, which other ranks may have taken.
-            self._batches, self._length = batches, batches + self.loader.batches_left
+            self._batches, self._length = batches, batches + (self.loader.batches_left or 0)
 
     # Without these two, Lightning warns that the loader can't resume. The data module holds its state.
 

@@ -9,13 +9,14 @@ from typing import Any, TypedDict
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
+from .._energon.datasets import DataSource
 from ..encoders.batches import Batch
 from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..errors import UserError
 from ..loading import EmptySplitError
 from ..loading.loader import build_data_loader
 from ..loading.planned import PlannedLoader
-from .encoding import DataPath, Options, merged
+from .encoding import Options, merged
 
 
 class DataRecord(TypedDict):
@@ -40,7 +41,7 @@ class Source:
     options: Options
 
     def loader(
-        self, path: DataPath, split: str, micro_batch: int, global_batch: int, *, one_pass: bool
+        self, path: DataSource, split: str, micro_batch: int, global_batch: int, *, one_pass: bool
     ) -> PlannedLoader:
         decided = {
             "split": split,
@@ -66,7 +67,7 @@ class TrainingBatches(Iterator[Batch]):
     is_save_state_rank_independent = True
 
     def __init__(
-        self, source: Source, path: DataPath, micro_batch: int, *, consumed: int, new_data: bool, flag: str
+        self, source: Source, path: DataSource, micro_batch: int, *, consumed: int, new_data: bool, flag: str
     ) -> None:
         """`new_data` lets changed data start from its beginning, and `flag` is how the user asks for that."""
         global_batch = get_current_running_global_batch_size()
@@ -116,7 +117,7 @@ class EvaluationBatches(Iterator[Batch]):
     """
 
     def __init__(
-        self, source: Source, path: DataPath, split: str, micro_batch: int, global_batch: int
+        self, source: Source, path: DataSource, split: str, micro_batch: int, global_batch: int
     ) -> None:
         self._source, self._where = source, (path, split, micro_batch, global_batch)
         self._whole = source.loader(*self._where, one_pass=True)

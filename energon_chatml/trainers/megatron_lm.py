@@ -2,21 +2,20 @@
 
 import argparse
 import copy
+import itertools
 import json
 from dataclasses import dataclass, field
 
+from megatron.core import mpu
+from megatron.training.checkpointing import load_args_from_checkpoint
+from megatron.training.utils import get_blend_and_blend_per_split
+
+from .._energon.datasets import DataSource
 from ..encoders.chat.layouts import MegatronLayout
-from ..errors import UserError, import_extra
-
-import_extra("megatron.training", package="megatron-core>=0.21", extra="megatron")
-
-from megatron.core import mpu  # noqa: E402
-from megatron.training.checkpointing import load_args_from_checkpoint  # noqa: E402
-from megatron.training.utils import get_blend_and_blend_per_split  # noqa: E402
-
-from .encoding import DataPath, Options, trainer_encoder  # noqa: E402
-from .megatron_batches import EvaluationBatches, Source, TrainingBatches, notify, pad_multiple  # noqa: E402
-from .megatron_settings import Settings, check_training, mend_evaluation  # noqa: E402
+from ..errors import UserError
+from .encoding import Options, trainer_encoder
+from .megatron_batches import EvaluationBatches, Source, TrainingBatches, notify, pad_multiple
+from .megatron_settings import Settings, check_training, mend_evaluation
 
 #: Megatron's form of a list of datasets: their paths, and their weights if any were given.
 Blend = tuple[list[str], list[float] | None]
@@ -180,6 +179,6 @@ def _has_split(source: Source, path: str, split: str, sizes: tuple[int, int]) ->
     return EvaluationBatches.unless_empty(source, path, split, *sizes) is not None
 
 
-def _path_of(blend: Blend) -> DataPath:
+def _path_of(blend: Blend) -> DataSource:
     paths, weights = blend
-    return paths[0] if len(paths) == 1 else list(zip(paths, weights or [None] * len(paths), strict=True))
+    return paths[0] if len(paths) == 1 else list(itertools.zip_longest(paths, weights or ()))

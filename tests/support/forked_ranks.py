@@ -10,6 +10,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -68,7 +69,15 @@ def _fork(module, name, ranks, on_gpu, arguments, options):
         if errors := sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
             raise RankError(errors[0].read_text())
         assert codes == [0] * ranks, f"The ranks hung or died: {codes}"
+        _import_all((folder / "modules").read_text().split())
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
+
+
+def _import_all(names):
+    """What a rank imported on its way, the next ones needn't."""
+    for name in [name for name in names if name not in sys.modules]:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 def _rank(folder, rank, ranks, function, arguments, options):
@@ -83,6 +92,8 @@ def _rank(folder, rank, ranks, function, arguments, options):
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments, **options)))
+        if rank == 0:
+            (folder / "modules").write_text(" ".join(sys.modules))
         if dist.is_initialized():
             dist.barrier()
     except BaseException:

@@ -114,6 +114,11 @@ def test_the_evaluation_loss_is_the_mean_over_tokens(run, pack):
     assert logged(result, "eval_labels") == [tokens] * 2
 
 
+def test_a_missing_val_split_stops_the_run_before_its_first_step(run):
+    with pytest.raises(RankError, match="EmptySplitError"):
+        run("train", "llama", eval_strategy="steps", eval_steps=1000)
+
+
 def test_a_hybrid_is_refused_packed_and_trains_unpacked(run):
     with pytest.raises(
         RankError, match=r"UserError: This model doesn't keep packed samples apart.*pack=False"

@@ -7,6 +7,7 @@ import torch
 import transformers
 from encoded import packed, padded, sample
 from miniatures import miniature
+from packaging.version import Version
 from shards import jpeg, messages, opened
 
 from energon_chatml import ChatMLTaskEncoder
@@ -96,7 +97,7 @@ def test_what_is_not_released_yet_is_doubted(config):
 
 
 def test_an_unlisted_architecture_that_passes_the_trial_may_pack_even_in_bfloat16(encoders):
-    model = miniature("opt").to(torch.bfloat16).train()
+    model = miniature("llama4_text").to(torch.bfloat16).train()
     assert reason_to_doubt(model.config.to_dict())
     tried_on(model, encoders[False]).check_can_pack()
     assert model.training
@@ -110,6 +111,7 @@ def test_without_a_config_packing_is_allowed_with_a_warning(encoders, caplog):
     assert "no config.json beside the processor" in caplog.text
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="its kernels have other forms")
 def test_qwen3_5_is_exact_with_images_once_its_kernels_honour_our_boundaries(
     encoders, processor, monkeypatch
 ):

@@ -12,16 +12,16 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
-#: The tests try each of these, in miniature, against its samples run alone.
+#: The tests try each of these, in miniature, against its samples run alone. A type must pass under the oldest
+#: transformers that we allow too, which is why gpt_oss is missing.
 EXACT_MODEL_TYPES = frozenset(
     """
-    afmoe apertus arcee aya_vision bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4
-    gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe
-    gpt2 gpt_bigcode gpt_neox gpt_oss granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe idefics3
-    internvl kimi_k25 llama llava llava_next llava_onevision minimax_m2 ministral ministral3 mistral mistral3
-    mixtral nemotron olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio
-    qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe seed_oss smollm3 smolvlm stablelm
-    starcoder2 voxtral
+    apertus arcee aya_vision bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma
+    gemma2 gemma3 gemma3_text gemma4 gemma4_text glm glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe gpt2
+    gpt_bigcode gpt_neox granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe idefics3 internvl kimi_k25
+    llama llava llava_next llava_onevision minimax_m2 ministral ministral3 mistral mistral3 mixtral nemotron
+    olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3
+    qwen3_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe seed_oss smollm3 smolvlm stablelm starcoder2 voxtral
     """.split()  # noqa: SIM905
 )
 _ATTENTION_LAYERS = frozenset(("full_attention", "sliding_attention"))
