@@ -84,25 +84,38 @@ class WindowMaker:
         widths = sizes["width"].astype(np.int64)
         in_member, in_epoch = releases(draws.members, draws.laps), releases(0 * draws.members, draws.epochs)
         released_at = np.maximum(in_member, in_epoch)
-        # The default model, since the order of rows must not depend on which model is trained.
-        loads = (CostModel().vision(sizes) / 1e9).astype(np.int64)
-        rows = pack_in_order(widths, loads, released_at, capacity)
         if self.order.seed is None:
-            return rows
-        runs = _runs(rows, released_at)
-        rows, runs = _repack_loose_runs(rows, runs, widths, capacity)
+            return pack_in_order(widths, 0 * widths, released_at, capacity)
+        rows = None if released_at.any() else _pack_wide_items(widths, capacity)
+        if rows is None:
+            # The default model, since the order of rows must not depend on which model is trained.
+            loads = (CostModel().vision(sizes) / 1e9).astype(np.int64)
+            rows = pack_in_order(widths, loads, released_at, capacity)
         has_several_laps = np.bincount(draws.members, released_at) > 0
-        is_bound = np.bincount(rows, has_several_laps[draws.members] | in_epoch.any(), len(runs)) > 0
+        runs = _runs(rows, released_at, is_bound=has_several_laps[draws.members] | in_epoch.any())
+        rows, runs = _repack_loose_runs(rows, runs, widths, capacity)
         keys = hashed(self.order.seed, draws.members[0], draws.numbers[0], np.arange(len(runs)))
-        return _shuffled_places(keys, runs, is_bound)[rows]
+        return _shuffled_places(keys, runs)[rows]
 
 
-def _runs(rows: np.ndarray, released_at: np.ndarray) -> np.ndarray:
-    """For each row, the number of its run: the rows between two ends of laps, which may be in any order."""
+def _pack_wide_items(widths: np.ndarray, capacity: int) -> np.ndarray | None:
+    """With two or three items in a row, packing in order is slow, and packing longest first often enough."""
+    in_row = capacity / widths.mean()
+    if in_row > 3.2:
+        return None
+    rows = pack_longest_first(widths, capacity)
+    return rows if in_row < 2.4 or widths.sum() >= _WELL_FILLED * capacity * (rows.max() + 1) else None
+
+
+def _runs(rows: np.ndarray, released_at: np.ndarray, is_bound: np.ndarray) -> np.ndarray:
+    """For each row, the number of its run: the rows between two ends of laps, which may be mixed freely.
+
+    A row with no bound item has nothing to do with those laps. It gets the run 0, and may go anywhere.
+    """
     ending_rows = np.maximum.accumulate(rows)[np.unique(released_at[released_at > 0]) - 1]
     starts_run = np.zeros(rows.max() + 2, bool)
-    starts_run[ending_rows] = starts_run[ending_rows + 1] = True
-    return starts_run[:-1].cumsum()
+    starts_run[0] = starts_run[ending_rows] = starts_run[ending_rows + 1] = True
+    return starts_run[:-1].cumsum() * (np.bincount(rows, is_bound) > 0)
 
 
 def _repack_loose_runs(
@@ -115,15 +128,15 @@ def _repack_loose_runs(
         items = np.flatnonzero(run_of_item == run)
         repacked = pack_longest_first(widths[items], capacity)
         if repacked.max() + 1 < row_counts[run]:
-            rows[items] = rows[items].min() + repacked
+            rows[items] = np.flatnonzero(runs == run)[repacked]
     is_used = np.bincount(rows, minlength=len(runs)) > 0
     return (is_used.cumsum() - 1)[rows], runs[is_used]
 
 
-def _shuffled_places(keys: np.ndarray, runs: np.ndarray, is_bound: np.ndarray) -> np.ndarray:
-    """A random place for each row, except that the bound rows keep the order of their runs."""
+def _shuffled_places(keys: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """A random place for each row, except that the runs from 1 on keep their order."""
     order = np.argsort(keys, kind="stable")
-    bound_places = is_bound[order]
+    bound_places = runs[order] > 0
     bound = order[bound_places]
     order[bound_places] = bound[np.argsort(runs[bound], kind="stable")]
     return np.argsort(order)

@@ -151,6 +151,11 @@ def test_rows_are_full(capacity):
         assert fill(plan_of(table, capacity=capacity).rows(0, count), capacity) >= 0.995
 
 
+def test_a_tiny_member_leaves_hard_lengths_as_well_packed():
+    plan = plan_of(vision_mix(20_000, 2048), records([400] * 3), weights=[99, 1], capacity=2048)
+    assert fill(plan.rows(0, 3000), 2048) >= 0.995
+
+
 def test_nothing_drifts_in_sorted_data():
     table = records(np.sort(lognormal(np.random.default_rng(2), 300, 1, 3000).clip(1, 2048)))
     plan = plan_of(table, capacity=2048, epochs=1)
