@@ -1,7 +1,10 @@
 """The errors that users can mend. The command line prints them without a traceback."""
 
 import importlib
+import math
+import operator
 from types import ModuleType
+from typing import SupportsIndex
 
 
 class UserError(ValueError):
@@ -37,6 +40,14 @@ class EmptySplitError(UserError):
 
 class EmptyMemberError(UserError):
     """A metadataset's split names a dataset that has no samples in it."""
+
+
+def whole_number(name: str, value: object, *, least: float = 1) -> int:
+    """A setting as a plain int, also where it was given as one of numpy's."""
+    if not (isinstance(value, SupportsIndex) and operator.index(value) >= least):
+        bound = f", {least} or more" if math.isfinite(least) else ""
+        raise UserError(f"{name} is {value!r}, but it must be a whole number{bound}.")
+    return operator.index(value)
 
 
 def place_of(shard: str, key: str) -> str:

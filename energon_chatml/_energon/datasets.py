@@ -35,7 +35,7 @@ class Shard(NamedTuple):
     indexes: range
 
 
-@dataclass
+@dataclass(eq=False)
 class Dataset:
     """One split of one dataset, as a member of a blend."""
 
@@ -46,6 +46,8 @@ class Dataset:
     name: str = ""
     #: Uses only so many of the first samples.
     limit: int | None = None
+    #: The datasets, itself included, that have its weight together, and share it by their sizes.
+    shares_with: Sequence["Dataset"] = field(default=(), repr=False)
     path: storage.AnyPath = field(init=False)
 
     def __post_init__(self) -> None:
@@ -202,12 +204,13 @@ def _shard_stamps(factory: Any) -> list[str]:
 
 
 def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) -> list[Dataset]:
-    """A metadataset's members share its weight: by their own weights, or else by their sizes."""
+    """A metadataset's members share its weight, by their own weights if they have any."""
     datasets = _open(path, split, decoder).datasets
     if weight is not None:
-        sizes = [len(one.factory) * one.repetitions if one.weight is None else one.weight for one in datasets]
-        for dataset, size in zip(datasets, sizes, strict=True):
-            dataset.weight = weight * size / sum(sizes)
+        total = sum(dataset.weight or 0 for dataset in datasets)
+        for dataset in datasets:
+            dataset.shares_with = datasets if dataset.weight is None else []
+            dataset.weight = float(weight) * (1 if dataset.weight is None else dataset.weight / (total or 1))
     return datasets
 
 

@@ -14,6 +14,9 @@ _COUNT = click.IntRange(min=1)
 _OPTIONS = [
     click.option("--global-batch-size", type=_COUNT, metavar="G", help="The rows in an optimizer step."),
     click.option("--epochs", type=_COUNT, metavar="E", help="By default the run is endless."),
+    click.option(
+        "--first-epoch", type=click.IntRange(min=0), default=0, metavar="E", help="As in the loader."
+    ),
     click.option("--ranks", type=_COUNT, default=1, metavar="R", help="Data-parallel ranks."),
     click.option("--batch-size", type=_COUNT, default=1, metavar="B", help="The rows in a micro-batch."),
     click.option("--split", default="train", metavar="NAME"),
@@ -42,6 +45,7 @@ def run_options(command: Callable[..., Any]) -> Callable[..., Any]:
 class RunOptions:
     global_batch_size: int | None
     epochs: int | None
+    first_epoch: int
     ranks: int
     batch_size: int
     split: str
@@ -76,7 +80,13 @@ class RunOptions:
         shape = StepShape(self.global_batch_size, self.batch_size, self.ranks)
         one_pass = self.split != "train"
         settings = OrderSettings(
-            self.split, self.pack, one_pass, self.seed, self.blend_by, self.packing_buffer_size
+            self.split,
+            self.pack,
+            one_pass,
+            self.seed,
+            self.blend_by,
+            self.packing_buffer_size,
+            self.first_epoch,
         )
         measurers = Measurers(workers if ray else workers or available_cores(), ray)
         blend = MeasuredBlend(dataset, encoder, settings, Cache(self.cache_dir), measurers)

@@ -10,7 +10,7 @@ from ..errors import DataError, UserError
 from ..planning.rows import PlannedRows
 from ..planning.shuffling import hashed
 from .run import RunPlan
-from .samples import SampleEncoder, fetched_ahead
+from .samples import SampleEncoder, checksum, fetched_ahead
 
 
 class _Slot(NamedTuple):
@@ -20,6 +20,7 @@ class _Slot(NamedTuple):
     sample: int
     piece: int
     is_frozen: bool
+    checksum: int
     #: Its planned width, tokens and trained tokens.
     lengths: tuple[int, int, int]
     seed: int | None
@@ -70,7 +71,7 @@ class BatchMaker:
             if self._seed is None
             else hashed(self._seed, rows.members, rows.draws).tolist()
         )
-        places = (rows.sizes[name].tolist() for name in ("sample", "piece", "is_frozen"))
+        places = (rows.sizes[name].tolist() for name in ("sample", "piece", "is_frozen", "checksum"))
         lengths = zip(
             *(rows.sizes[name].tolist() for name in ("width", "tokens", "trained_tokens")), strict=True
         )
@@ -105,6 +106,8 @@ class BatchMaker:
         if (size := self._encoder.size_of(item))[:3] != slot.lengths:
             now = f"now has {size.tokens:,}, {size.trained_tokens:,} of them trained"
             raise self._not_as_planned(slot, f"({item.origin.place}) {now}")
+        if data is not None and checksum(data) != slot.checksum:
+            raise self._not_as_planned(slot, f"({item.origin.place}) now has other content")
         return item
 
     def _not_as_planned(self, slot: _Slot, difference: str) -> UserError:

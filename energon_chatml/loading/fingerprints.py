@@ -1,8 +1,11 @@
 """Digests of settings, users' functions included, that change whenever their behaviour might."""
 
+import contextlib
 import copyreg
+import dis
 import enum
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -10,6 +13,7 @@ import types
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 import xxhash
 from megatron.energon import BaseCoreDatasetFactory
 
@@ -21,8 +25,8 @@ _PLAIN = (type(None), bool, int, float, complex, range, enum.Enum, os.PathLike)
 def fingerprint(*values: object) -> str:
     """A function counts with its code, its defaults, its closure and the globals that it names.
 
-    An installed library's function or class counts by its name and its package's version. What a function
-    reads from a file or the network can't be seen.
+    An installed library's function or class counts by its name, its file and its package's version. What a
+    function reads from another file or from the network can't be seen.
     """
     digest = _Digest()
     digest.add(values)
@@ -84,10 +88,12 @@ def _parts_of(value: object) -> list[object]:
             return _library_name(value.__module__, value.__qualname__)
         return [
             value.__bases__,
-            {n: v for n, v in vars(value).items() if callable(v) or not n.startswith("_")},
+            {n: v for n, v in vars(value).items() if callable(v) or not n.startswith(("__", "_abc_"))},
         ]
     if isinstance(value, types.ModuleType):
         return _library_name(value.__name__, "")
+    if isinstance(value, torch.Tensor):  # its pickle holds its address
+        return [value.shape, value.detach().cpu().double().numpy()]
     if isinstance(value, property):
         return [value.fget]
     if hasattr(value, "__wrapped__"):  # static methods, and functools' caches
@@ -109,18 +115,30 @@ def _parts_of_function(function: types.FunctionType) -> list[object]:
     held += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     if function.__code__.co_filename.startswith(_INSTALLED):
         return [*_library_name(function.__module__ or "", function.__qualname__), *held]
-    names = _names_in(function.__code__)
+    codes = _with_inner_code(function.__code__)
+    names = [name for code in codes for name in code.co_names]
     named = [function.__globals__[name] for name in names if name in function.__globals__]
-    own_modules = [
-        one for one in named if isinstance(one, types.ModuleType) and not _is_installed(one.__name__)
-    ]
-    named += [vars(module)[name] for module in own_modules for name in names if name in vars(module)]
-    return [function.__code__, *held, *named]
+    for value in named:  # it grows as it goes, to reach package.module.function
+        if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
+            members = [vars(value)[name] for name in names if name in vars(value)]
+            named += [member for member in members if all(member is not known for known in named)]
+    instructions = (instruction for code in codes for instruction in dis.get_instructions(code))
+    imported = [_source_of(one.argval) for one in instructions if one.opname == "IMPORT_NAME"]
+    return [function.__code__, *held, *named, *imported]
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def _with_inner_code(code: types.CodeType) -> list[types.CodeType]:
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for constant in inner for name in _names_in(constant))]
+    return [code, *(one for constant in inner for one in _with_inner_code(constant))]
+
+
+def _source_of(module: str) -> str:
+    """A digest of the module's own file, if it has one. A function may import it only when it is called."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        spec = importlib.util.find_spec(module)
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            return xxhash.xxh3_64_hexdigest(Path(spec.origin).read_bytes())
+    return ""
 
 
 def _is_installed(module: str) -> bool:
@@ -128,5 +146,7 @@ def _is_installed(module: str) -> bool:
     return file.startswith(_INSTALLED) if file else module in sys.builtin_module_names
 
 
+@functools.cache
 def _library_name(module: str, name: str) -> list[object]:
-    return [module, name, str(getattr(sys.modules.get(module.partition(".")[0]), "__version__", ""))]
+    version = getattr(sys.modules.get(module.partition(".")[0]), "__version__", "")
+    return [module, name, str(version), _source_of(module)]

@@ -1,12 +1,15 @@
 """`build_data_loader`: from its options to a planned run, and a loader that follows it."""
 
+import dataclasses
+import logging
+import math
 import os
 
 import torch.distributed as dist
 
 from .._energon.datasets import DataSource
-from ..encoders.base import BaseEncoder, require_positive
-from ..errors import UserError
+from ..encoders.base import BaseEncoder
+from ..errors import UserError, whole_number
 from ..jobs.local import available_cores
 from ..planning.cost import Cost
 from ..planning.steps import StepShape
@@ -15,7 +18,7 @@ from .cache import Cache
 from .planned import PlannedLoader
 from .ranks import Ranks
 from .run import RunPlan, model_cost, plan_of
-from .sharing import together
+from .sharing import require_same, together
 from .table import Measurers
 
 _MAX_MEASURING_PROCESSES = 16
@@ -74,24 +77,37 @@ def build_data_loader(
         raise UserError(
             f"{type(encoder).__name__} isn't one of our encoders. Use Energon's `get_train_dataset`."
         )
-    one_pass = split != "train" if one_pass is None else one_pass
-    epochs = 1 if one_pass and epochs is None else epochs
-    require_positive(packing_buffer_size=packing_buffer_size)
-    _require_whole(0, num_workers=num_workers, first_epoch=first_epoch, start_row=start_row)
-    _require_whole(1, batch_size=batch_size, epochs=1 if epochs is None else epochs)
+    one_pass = split != "train" if one_pass is None else bool(one_pass)
+    if epochs is not None or one_pass:
+        epochs = whole_number("epochs", 1 if epochs is None else epochs)
+    batch_size = whole_number("batch_size", batch_size)
+    start_row = whole_number("start_row", start_row, least=0)
+    num_workers = whole_number("num_workers", num_workers, least=0)
     ranks = Ranks.find(group, rank, world_size)
-    rows_at_once = batch_size * ranks.world_size
-    shape = StepShape(
-        rows_at_once if global_batch_size is None else global_batch_size, batch_size, ranks.world_size
+    step_rows = batch_size * ranks.world_size if global_batch_size is None else global_batch_size
+    shape = StepShape(whole_number("global_batch_size", step_rows), batch_size, ranks.world_size)
+    settings = OrderSettings(
+        split=split,
+        pack=bool(pack),
+        one_pass=one_pass,
+        seed=whole_number("seed", seed, least=-math.inf),
+        blend_by=blend_by,
+        packing_buffer_size=whole_number("packing_buffer_size", packing_buffer_size),
+        first_epoch=whole_number("first_epoch", first_epoch, least=0),
     )
 
     sharing = ranks.group if measure_with is None else measure_with
     if sharing is not None and dist.get_world_size(sharing) == 1:
         sharing = None
-    measurers = Measurers(
-        _measuring_processes(num_workers), group=sharing, start=ranks.rank / ranks.world_size
-    )
-    settings = OrderSettings(split, pack, one_pass, seed, blend_by, packing_buffer_size, first_epoch)
+    run_options = {
+        "epochs": epochs,
+        "start_row": start_row,
+        "group_by_cost": group_by_cost,
+        "cost": bool(cost),
+    }
+    settings = _agreed(sharing, settings, dataclasses.asdict(shape) | run_options)
+    start = ranks.rank / ranks.world_size
+    measurers = Measurers(_measuring_processes(num_workers), group=sharing, start=start)
     blend = MeasuredBlend(path, encoder, settings, Cache(cache_dir), measurers)
     blend.require_usable(max_unusable)
     for totals in blend.totals:
@@ -110,13 +126,22 @@ def build_data_loader(
     # Every rank takes the first one's model, since they would deal differently if one couldn't fetch it.
     first_ranks_cost = together(sharing, plan_ahead)[0]
     run = RunPlan(blend, plans[0], shape, cost or first_ranks_cost, group_by_cost)
-    return PlannedLoader(run, ranks, num_workers, int(start_row))
+    return PlannedLoader(run, ranks, num_workers, start_row)
 
 
-def _require_whole(least: int, **settings: int) -> None:
-    for name, value in settings.items():
-        if not (hasattr(value, "__index__") and value >= least):
-            raise UserError(f"{name} is {value!r}, but it must be a whole number, {least} or more.")
+def _agreed(
+    group: dist.ProcessGroup | None, settings: OrderSettings, options: dict[str, object]
+) -> OrderSettings:
+    """Ranks that planned differently would repeat some samples and lose others, and none would notice."""
+    require_same(group, dataclasses.asdict(settings) | options | {"seed": None})
+    seeds = together(group, lambda post: settings.seed)
+    if settings.seed != seeds[0]:
+        logging.getLogger("energon_chatml").warning(
+            "This rank's seed is %d, but all ranks follow one plan, so it takes rank 0's, %d.",
+            settings.seed,
+            seeds[0],
+        )
+    return dataclasses.replace(settings, seed=seeds[0])
 
 
 def _measuring_processes(num_workers: int) -> int:

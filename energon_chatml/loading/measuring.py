@@ -13,7 +13,7 @@ from ..encoders.items import Item
 from ..errors import DataError
 from ..planning.lengths import RECORD
 from .fingerprints import fingerprint
-from .samples import SampleEncoder
+from .samples import SampleEncoder, checksum
 
 _SAMPLES_IN_CHUNK = 1024
 _SAMPLES_IN_STEP = 16
@@ -41,12 +41,17 @@ class Counts(msgspec.Struct):
     examples: dict[str, str] = {}
     #: Samples that were changed but kept, by reason.
     changed: dict[str, int] = {}
+    #: The samples whose file under `media_root` couldn't be read. That can change while the shard doesn't.
+    without_files: list[int] = []
 
-    def skip(self, error: DataError) -> None:
+    def skip(self, error: DataError, place: int) -> None:
+        if error.reason == "missing_file":
+            self.without_files.append(place)
         self.skipped[error.reason] = self.skipped.get(error.reason, 0) + 1
         self.examples.setdefault(error.reason, error.message.encode(errors="backslashreplace").decode())
 
-    def add(self, other: "Counts") -> None:
+    def add(self, other: "Counts", first: int) -> None:
+        self.without_files += [first + place for place in other.without_files]
         self.used += other.used
         self.skipped = dict(Counter(self.skipped) + Counter(other.skipped))
         self.changed = dict(Counter(self.changed) + Counter(other.changed))
@@ -82,7 +87,7 @@ def measure(members: Sequence[SampleEncoder], chunk: Chunk) -> tuple[int, Measur
         return chunk.number, _measure(samples, chunk)
     key, stamp = _key(samples, chunk), samples.stamps[chunk.shard]
     with cache.lock(key):
-        measured = cache.read("lengths", key, Measured)
+        measured = _read(samples, chunk)
         if not (measured and stamp in measured.stamps):
             # A copied or touched shard has a new stamp, and hashing it is much quicker than measuring it.
             if measured and measured.data_digest == _data_digest(samples, chunk):
@@ -95,7 +100,7 @@ def measure(members: Sequence[SampleEncoder], chunk: Chunk) -> tuple[int, Measur
 
 def cached(members: Sequence[SampleEncoder], chunk: Chunk) -> Measured | None:
     samples = members[chunk.member]
-    measured = samples.cache and samples.cache.read("lengths", _key(samples, chunk), Measured)
+    measured = _read(samples, chunk)
     return measured if measured and samples.stamps[chunk.shard] in measured.stamps else None
 
 
@@ -105,9 +110,20 @@ def store(members: Sequence[SampleEncoder], chunk: Chunk, measured: Measured) ->
         cache.write("lengths", _key(members[chunk.member], chunk), measured)
 
 
+def _read(samples: SampleEncoder, chunk: Chunk) -> Measured | None:
+    if not (samples.cache and (measured := samples.cache.read("lengths", _key(samples, chunk), Measured))):
+        return None
+    first = samples.dataset.shards[chunk.shard].indexes.start
+    return (
+        measured
+        if samples.still_lacks_files(first + place for place in measured.counts.without_files)
+        else None
+    )
+
+
 def _key(samples: SampleEncoder, chunk: Chunk) -> str:
-    """A stamp starts with the file's size, which keeps like-named shards of other datasets apart."""
-    shard, size = samples.dataset.shards[chunk.shard], samples.stamps[chunk.shard].partition(" ")[0]
+    """The file's size keeps like-named shards of other datasets apart."""
+    shard, size = samples.dataset.shards[chunk.shard], samples.shard_sizes[chunk.shard]
     places = np.asarray(chunk.indexes, np.int64) - shard.indexes.start
     return fingerprint(samples.key, shard.name, size, places.tobytes())
 
@@ -129,21 +145,22 @@ def _data_digest(samples: SampleEncoder, chunk: Chunk) -> str:
 
 
 def _encoded(
-    samples: SampleEncoder, indexes: Sequence[int], stored: Iterator[bytes | None], counts: Counts
-) -> Iterator[tuple[int, list[Item]]]:
-    """Each usable sample's items. A step is quicker when it runs for several samples in a row."""
+    samples: SampleEncoder, chunk: Chunk, stored: Iterator[bytes | None], counts: Counts
+) -> Iterator[tuple[int, int, list[Item]]]:
+    """Each usable sample's index, checksum and items. A step is quicker when it runs for several in a row."""
+    indexes, first = chunk.indexes, samples.dataset.shards[chunk.shard].indexes.start
     for start in range(0, len(indexes), _SAMPLES_IN_STEP):
         loaded, encoded = [], []
         for index, data in zip(indexes[start : start + _SAMPLES_IN_STEP], stored, strict=False):
             try:
-                loaded.append((index, samples.sample(index, data)))
+                loaded.append((index, checksum(data), samples.sample(index, data)))
             except DataError as error:
-                counts.skip(error)
-        for index, sample in loaded:
+                counts.skip(error, index - first)
+        for index, check, sample in loaded:
             try:
-                encoded.append((index, samples.items(sample)))
+                encoded.append((index, check, samples.items(sample)))
             except DataError as error:
-                counts.skip(error)
+                counts.skip(error, index - first)
         yield from encoded
 
 
@@ -151,11 +168,11 @@ def _measure(samples: SampleEncoder, chunk: Chunk) -> Measured:
     encoder, first = samples.encoder, samples.dataset.shards[chunk.shard].indexes.start
     data_digest, token_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
     counts, records = Counts(), []
-    for index, items in _encoded(samples, chunk.indexes, _stored(samples, chunk, data_digest), counts):
+    for index, check, items in _encoded(samples, chunk, _stored(samples, chunk, data_digest), counts):
         counts.used += bool(items)
         is_frozen = samples.freeze(index, items)
         for piece, item in enumerate(items):
-            records.append((*encoder.size_of(item), index - first, piece, is_frozen))
+            records.append((*encoder.size_of(item), index - first, piece, is_frozen, check))
             for tokens in encoder.tokens_of(item):
                 token_digest.update(tokens.data)
             for reason, _ in item.notes:

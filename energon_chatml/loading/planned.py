@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .._energon.format1 import Format1Run
 from .._energon.tar_files import close_shards
-from ..errors import UserError
+from ..errors import UserError, whole_number
 from ..planning.steps import StepShape
 from .assembly import BatchMaker
 from .checkpoints import FORMAT, check_identity, identity_of, require_format
@@ -53,16 +53,17 @@ class PlannedLoader:
         if self._starts_afresh:
             self.seek(0)
         self._starts_afresh = self.plan.blend.settings.one_pass
-        return self._batches()
+        return self._batches(self._batch_number)
 
     def seek(self, row: int, global_batch_size: int | None = None) -> None:
         """Go on with a step that starts at `row`, and from then on with steps of another size if given."""
-        if not (isinstance(row, int) and row >= 0):
-            raise UserError(f"start_row is {row!r}, but it must be a whole number of rows, 0 or more.")
+        row = whole_number("row", row, least=0)
         self.close()
         steps, shape = self.plan.schedule, self._shape
         if global_batch_size is not None:
-            shape = dataclasses.replace(shape, global_batch_size=global_batch_size)
+            shape = dataclasses.replace(
+                shape, global_batch_size=whole_number("global_batch_size", global_batch_size)
+            )
         if steps.group_by_cost and (shape != self._shape or row % shape.global_batch_size):
             raise UserError(
                 "With group_by_cost, the global batch size can't change, and start_row must be a multiple "
@@ -115,6 +116,11 @@ class PlannedLoader:
                 f"The loader state is from the end of a run of {state['epochs']} epochs. To train further, "
                 f"leave it out, and build the loader with first_epoch={next_epoch}."
             )
+        if epochs != state["epochs"] and ("shape" in state or self.plan.schedule.group_by_cost):
+            raise UserError(
+                f"The loader state was saved with epochs={state['epochs']}, and now epochs={epochs}. "
+                "That can't change inside a step or with group_by_cost, where it would repeat or skip data."
+            )
         if state.get("shape", self._dealing()) != self._dealing():
             raise UserError(
                 f"The loader state was saved inside a step, with {state['shape']}, but now "
@@ -159,29 +165,43 @@ class PlannedLoader:
             "pads_to_longest": steps.pads_to_longest,
         }
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self, number: int) -> Iterator[Any]:
         if self._format1 is not None:
             yield from self._format1.batches()
             self.seek(0)
             return
-        while self.batches_left != 0:
-            if self._workers is None:
-                maker = BatchMaker(self.plan, self.rank)
-                self._workers = Workers(maker.batches, self._batch_number, self.num_workers)
-            try:
-                batch = next(self._workers)
-            except BaseException:  # the other workers would go on, and leave out the batches of this one
+        one_pass = self.plan.blend.settings.one_pass
+        while True:
+            if one_pass and number != self._batch_number:  # another pass has been at work meanwhile
                 self.close()
-                raise
-            self._batch_number += 1
+                self._batch_number = number
+            if self.batches_left == 0:
+                break
+            batch = self._next_batch()
+            number = self._batch_number
+            self._starts_afresh = one_pass or self.batches_left == 0
             yield batch
         self.close()
-        if self.plan.blend.settings.one_pass:
+        if one_pass:
             self.seek(0)
         self._starts_afresh = True
 
+    def _next_batch(self) -> Any:
+        if self._workers is None:
+            maker = BatchMaker(self.plan, self.rank)
+            self._workers = Workers(maker.batches, self._batch_number, self.num_workers)
+        try:
+            batch = next(self._workers)
+        except BaseException:  # the other workers would go on, and leave out the batches of this one
+            self.close()
+            raise
+        self._batch_number += 1
+        return batch
+
     def _format1_run(self, state: dict[str, Any]) -> Format1Run:
         blend, encoder = self.plan.blend, self.plan.blend.encoder
+        if self.steps is not None and not blend.settings.one_pass:
+            raise UserError("A loader state of format 1 doesn't count epochs. Resume it without `epochs`.")
         lengths = encoder.length_settings({})
         settings = {
             "world_size": self.world_size,

@@ -28,7 +28,7 @@ class Ranks:
                 raise UserError(
                     f"rank is {rank} and world_size {world_size}. Give both, with rank < world_size."
                 )
-            return cls(rank, world_size)
+            return cls(int(rank), int(world_size))
         if group is None and not (dist.is_available() and dist.is_initialized()):
             return cls()
         group = _default_group() if group is None else group

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from .._energon.datasets import Dataset
 from ..encoders.batches import PlannedSample
 from ..encoders.packing import PackingEncoder
 from ..errors import UserError
@@ -58,7 +59,7 @@ def plan_of(blend: MeasuredBlend, epochs: int | None, batch_size: int = 1) -> Pl
             totals.items,
             totals.counts.used,
             **{name: totals.sums[name] for name in ("width", "tokens", "trained_tokens")},
-            weight=member.dataset.weight,
+            weight=_weight(blend, member.dataset),
             repetitions=member.dataset.repetitions,
         )
         for member, totals in zip(blend.members, blend.totals, strict=True)
@@ -85,6 +86,18 @@ def plan_of(blend: MeasuredBlend, epochs: int | None, batch_size: int = 1) -> Pl
     stored = cache.read("plans", key, bytes)
     index = np.frombuffer(stored, "<i8").reshape(-1, 2 + 2 * len(shares)) if stored else None
     return Plan(maker, epochs=epochs, first_epoch=settings.first_epoch, index=index, save_index=save_index)
+
+
+def _weight(blend: MeasuredBlend, dataset: Dataset) -> float | None:
+    if dataset.weight is None or len(dataset.shares_with) < 2:
+        return dataset.weight
+    sizes = {
+        member.dataset: member.dataset.repetitions
+        * totals.sums.get(blend.settings.blend_by or "", totals.counts.used)
+        for member, totals in zip(blend.members, blend.totals, strict=True)
+        if member.dataset in dataset.shares_with
+    }
+    return dataset.weight * sizes[dataset] / sum(sizes.values())
 
 
 def model_cost(blend: MeasuredBlend) -> Cost | None:

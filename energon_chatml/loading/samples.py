@@ -1,11 +1,13 @@
 """From a dataset and an index to an encoder's items."""
 
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import xxhash
 from megatron.energon import Sample
 
 from .. import storage
@@ -40,6 +42,7 @@ class SampleEncoder:
             own_code(), settings_key, dataset.path.name, dataset.tags, dataset.reading_settings()
         )
         self.stamps = dataset.stamps()
+        self.shard_sizes = [stamp.partition(" ")[0] for stamp in self.stamps]
         self.stamped_key = fingerprint(self.key, "\n".join(self.stamps))
 
     def sample(self, index: int, data: bytes | None = None) -> Sample | None:
@@ -53,6 +56,17 @@ class SampleEncoder:
 
     def items(self, sample: Sample | None) -> list[Item]:
         return [] if sample is None else self.encoder.items_of(sample, self.dataset.name)
+
+    def still_lacks_files(self, indexes: Iterable[int]) -> bool:
+        """Whether each of these samples still names a file that can't be read."""
+        for index in indexes:
+            try:
+                self.sample(index)
+                return False
+            except DataError as error:
+                if error.reason != "missing_file":
+                    return False
+        return True
 
     def freeze(self, index: int, items: list[Item]) -> bool:
         """Store a sample's items if that is worth it, and say whether it is."""
@@ -81,7 +95,14 @@ class SampleEncoder:
         return item
 
     def _frozen_key(self, index: int) -> str:
-        return fingerprint(self.stamped_key, index)
+        shards = self.dataset.shards
+        number = bisect.bisect_right(shards, index, key=lambda shard: shard.indexes.start) - 1
+        return fingerprint(self.key, self.stamps[number], index - shards[number].indexes.start)
+
+
+def checksum(data: bytes | None) -> int:
+    """Sixteen bits for each sample are enough to notice a replaced shard at once."""
+    return xxhash.xxh3_64_intdigest(data or b"") & 0xFFFF
 
 
 Wanted = tuple[Dataset, int] | None

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -60,6 +60,17 @@ def together(
                 return _gathered(group, result.result())
     finally:
         abandoned.set()
+
+
+def require_same(group: dist.ProcessGroup | None, values: Mapping[str, object]) -> None:
+    """Raise on every rank, with the name, if any of the values differs between them."""
+    first, *others = together(group, lambda post: values)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs.get(name) != first[name]]:
+            raise UserError(
+                f"Ranks 0 and {rank} differ in {' and '.join(differing)}, so they would follow different "
+                "plans. Give every rank the same data, encoder and options."
+            )
 
 
 def _gathered(group: dist.ProcessGroup, value: Any) -> list[Any]:

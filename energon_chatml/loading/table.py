@@ -20,7 +20,7 @@ from .cache import Cache
 from .fingerprints import fingerprint
 from .measuring import Chunk, Counts, Measured, cached, chunks_of, measure, store
 from .samples import SampleEncoder
-from .sharing import together
+from .sharing import require_same, together
 
 _SUMMED = ("width", "tokens", "trained_tokens", "media_tokens")
 
@@ -36,6 +36,17 @@ class Totals(msgspec.Struct):
     #: These don't depend on where the shards are, so a checkpoint can be compared with them.
     data_digest: str
     token_digest: str
+
+    def add(self, measured: Measured, first: int) -> None:
+        """`first` is the index of the first sample in the chunk's shard."""
+        records = np.frombuffer(measured.records, RECORD)
+        self.counts.add(measured.counts, first)
+        self.items += len(records)
+        self.kinds |= set(np.unique(records["kind"]).tolist())
+        for name in _SUMMED:
+            self.sums[name] += int(records[name].sum(dtype=np.int64))
+        self.data_digest = fingerprint(self.data_digest, measured.data_digest)
+        self.token_digest = fingerprint(self.token_digest, measured.token_digest)
 
 
 @dataclass(frozen=True)
@@ -54,47 +65,49 @@ class Measurers:
 def table_of(
     members: Sequence[SampleEncoder], cache: Cache, measurers: Measurers
 ) -> tuple[Lengths, list[Totals]]:
-    def read() -> list[Totals] | None:
-        return cache.read("tables", key, list[Totals])
-
-    def summary(post: object) -> tuple[bool, str]:
-        return read() is not None, layout
-
-    def write(post: object) -> list[str]:
-        with cache.lock(key):
-            if read() is None:
-                _write_table(members, chunks, results, cache, key)
-        return [totals.token_digest for totals in read() or ()]
-
-    group = measurers.group
-    layout = fingerprint(str([[len(shard.indexes) for shard in member.dataset.shards] for member in members]))
+    layout = fingerprint(str([_layout(member) for member in members]))
+    weights = [(member.dataset.weight, member.dataset.repetitions) for member in members]
     key = fingerprint(layout, [(member.stamped_key, member.dataset.selection()) for member in members])
-    have_it, layouts = zip(*together(group, summary), strict=True)
-    _require_agreement(layouts)
-    chunks = [] if all(have_it) else chunks_of(members)
-    results = _measure_all(members, chunks, measurers) if chunks else {}
-    if group or not all(have_it):
-        _require_agreement(together(group, write))
-    if (totals := read()) is None:
-        raise UserError(
-            f"{cache.path('tables', key)} is gone or damaged. Run again, or give another cache_dir."
+    group = measurers.group
+    require_same(group, {"their shards or subsets": layout, "the blend's weights": weights})
+
+    def is_cached(post: object) -> bool:
+        totals = cache.read("tables", key, list[Totals])
+        return totals is not None and all(
+            member.still_lacks_files(total.counts.without_files)
+            for member, total in zip(members, totals, strict=True)
         )
-    return Lengths(cache.path("tables", key), sum(one.items for one in totals)), totals
+
+    if not all(together(group, is_cached)):
+        # A rank takes another's results only if it knows that they were made with the same settings.
+        are_alike = (
+            len(set(together(group, lambda post: fingerprint([member.key for member in members])))) == 1
+        )
+        chunks = chunks_of(members)
+        results = _measure_all(members, chunks, measurers, is_shared=are_alike)
+        together(group, lambda post: _keep_table(members, chunks, results, cache, key))
+    if (totals := cache.read("tables", key, list[Totals])) is None:
+        path = cache.path("tables", key)
+        raise UserError(f"{path} is gone or damaged. Run again, or give another cache_dir.")
+    require_same(group, {"their samples or tokens": [total.token_digest for total in totals]})
+    return Lengths(cache.path("tables", key), sum(total.items for total in totals)), totals
 
 
-def _require_agreement(values: Sequence[object]) -> None:
-    if others := [rank for rank, value in enumerate(values) if value != values[0]]:
-        raise UserError(
-            f"Rank {others[0]} has other data or encoder settings than rank 0, so they would plan different "
-            "runs. Give every rank the same dataset and encoder."
-        )
+def _layout(member: SampleEncoder) -> tuple[object, ...]:
+    """What must be the same wherever a copy of the dataset lies."""
+    dataset = member.dataset
+    shards = [
+        (len(shard.indexes), size) for shard, size in zip(dataset.shards, member.shard_sizes, strict=True)
+    ]
+    return shards, dataset.selection()[:2]
 
 
 def _measure_all(
-    members: Sequence[SampleEncoder], chunks: list[Chunk], measurers: Measurers
+    members: Sequence[SampleEncoder], chunks: list[Chunk], measurers: Measurers, *, is_shared: bool
 ) -> dict[int, Measured]:
     results: dict[int, Measured] = {}
-    if group := measurers.group:
+    group = measurers.group
+    if group and is_shared:
         own = chunks[dist.get_rank(group) :: dist.get_world_size(group)]
     else:
         start = int(measurers.start * len(chunks))
@@ -127,7 +140,7 @@ def _measure_all(
         bar.update(len(chunks[result[0]].indexes))
 
     with bar:
-        together(group, work, receive)
+        together(group, lambda post: work(post if is_shared else receive), receive)
     return results
 
 
@@ -152,25 +165,24 @@ def _measure_in_worker(members: Sequence[SampleEncoder], chunk: Chunk) -> tuple[
     return measure(members, chunk)
 
 
-def _write_table(
+def _keep_table(
     members: Sequence[SampleEncoder],
     chunks: list[Chunk],
     results: dict[int, Measured],
     cache: Cache,
     key: str,
 ) -> None:
+    """Write the table, unless another process has just written the same one."""
     totals = [Totals(Counts(), 0, dict.fromkeys(_SUMMED, 0), set(), "", "") for _ in members]
-    with cache.writing("tables", key) as file:
-        for chunk in chunks:
-            measured, total = results.pop(chunk.number), totals[chunk.member]
-            records = np.frombuffer(measured.records, RECORD).copy()
-            records["sample"] += members[chunk.member].dataset.shards[chunk.shard].indexes.start
-            file.write(records.tobytes())
-            total.counts.add(measured.counts)
-            total.items += len(records)
-            total.kinds |= set(np.unique(records["kind"]).tolist())
-            for name in _SUMMED:
-                total.sums[name] += int(records[name].sum(dtype=np.int64))
-            total.data_digest = fingerprint(total.data_digest, measured.data_digest)
-            total.token_digest = fingerprint(total.token_digest, measured.token_digest)
-        cache.close_with(file, totals)
+    firsts = [members[chunk.member].dataset.shards[chunk.shard].indexes.start for chunk in chunks]
+    for chunk, first in zip(chunks, firsts, strict=True):
+        totals[chunk.member].add(results[chunk.number], first)
+    with cache.lock(key):
+        if cache.read("tables", key, list[Totals]) == totals:
+            return
+        with cache.writing("tables", key) as file:
+            for chunk, first in zip(chunks, firsts, strict=True):
+                records = np.frombuffer(results.pop(chunk.number).records, RECORD).copy()
+                records["sample"] += first
+                file.write(records.tobytes())
+            cache.close_with(file, totals)

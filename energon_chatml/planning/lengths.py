@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 #: The fields of an encoder's `Size`, then the sample's index in its dataset, the item's index in its sample,
-#: and whether the cache holds the item itself.
+#: whether the cache holds the item itself, and a checksum of the sample's stored bytes.
 RECORD = np.dtype(
     [
         ("width", "<u4"),
@@ -22,6 +22,7 @@ RECORD = np.dtype(
         ("sample", "<u4"),
         ("piece", "<u4"),
         ("is_frozen", "?"),
+        ("checksum", "<u2"),
     ]
 )
 _LOADED_BYTES = 8 << 20

@@ -95,7 +95,7 @@ class Plan:
                 self._first_epochs.append(window.next_epoch)
                 self._positions.append(window.next_position)
         count = len(self._positions)
-        if count > known + 1 or count >= self._saved + _WINDOWS_BETWEEN_SAVES:
+        if count > known + 1 or count >= 1.02 * self._saved + _WINDOWS_BETWEEN_SAVES:
             positions = np.reshape(self._positions, (count, -1))
             self._save_index(np.column_stack([self._first_rows, self._first_epochs, positions]))
             self._saved = count

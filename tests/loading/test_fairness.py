@@ -94,6 +94,9 @@ def test_repetitions_and_subsets_are_exact(tmp_path):
         ("half", 1): 20,
     }
     assert sorted(int(key) for name, key in counts if name == "part") == list(range(10, 30))
+    loader = build_data_loader([(recipe, 3), (tmp_path / "half", 1)], text_encoder(), batch_size=1600)
+    drawn = Counter(sample.dataset for [sample] in loader.plan.step(0))
+    assert drawn == pytest.approx({"twice": 800, "part": 200, "half": 600}, abs=2)
 
 
 @pytest.mark.parametrize("blend_by", ["samples", "tokens", "trained_tokens"])

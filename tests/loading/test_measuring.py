@@ -10,11 +10,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from chat_models import qwen_chat_tokenizer
+from chat_models import qwen_chat_tokenizer, qwen_processor
 from megatron.energon.epathlib import EPath
 from planned import seen, text_encoder, write_chats
 from resuming import same
-from shards import chat, energon_config, write_dataset, write_tar
+from shards import chat, energon_config, jpeg, write_dataset, write_tar
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
 from energon_chatml.errors import UserError
@@ -112,6 +112,23 @@ def test_a_dataset_swapped_during_the_run_is_an_error(tmp_path, build):
         list(loader)
 
 
+def test_a_swap_that_keeps_the_lengths_is_noticed_too(tmp_path, build):
+    data = write_chats(tmp_path / "data", [20] * 10)
+    loader = build(data, text_encoder())
+    write_tar(data / "shard-0.tar", [chat("Hi", " work" * 20)] * 10)
+    with pytest.raises(UserError, match="now has other content"):
+        list(loader)
+
+
+def test_an_image_that_was_missing_is_looked_for_again(tmp_path, build):
+    samples = [chat("?", "!", images=[f"{number}.jpg"]) for number in range(4)]
+    data = write_dataset(tmp_path / "data", samples, shard_size=2, media_root=str(tmp_path))
+    encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=256)
+    for number in range(4):
+        (tmp_path / f"{number}.jpg").write_bytes(jpeg())
+        assert len(seen(build(data, encoder, num_workers=0))) == number + 1
+
+
 def test_field_maps_of_the_same_shards_are_measured_apart(tmp_path, build):
     data = write_dataset(
         tmp_path / "data",
@@ -160,8 +177,14 @@ def fail_as_rank(rank, data, folder):
     with pytest.raises(UserError, match="key 000003: the chat has"):
         build_data_loader(data, text_encoder(on_overflow="error"), **settings)
     build_data_loader(data, text_encoder(), **settings)
-    with pytest.raises(UserError, match="Rank 1 has other data or encoder settings"):
+    with pytest.raises(UserError, match="Ranks 0 and 1 differ in their samples or tokens"):
         build_data_loader(data, text_encoder(256 << rank), **settings)
+    settings["cache_dir"] = folder / f"cold{rank}"
+    with pytest.raises(UserError, match="differ in their samples or tokens"):
+        build_data_loader(data, text_encoder(256 << rank), **settings)
+    with pytest.raises(UserError, match="differ in pack and epochs"):
+        build_data_loader(data, text_encoder(), pack=rank, epochs=1 + rank, **settings)
+    assert build_data_loader(data, text_encoder(), seed=7 + rank, **settings).identity["seed"] == "7"
 
 
 def test_an_error_or_a_difference_on_one_rank_stops_them_all(tmp_path):
@@ -192,3 +215,23 @@ def test_a_fingerprint_follows_all_that_a_function_uses(monkeypatch):
     assert len(set(before)) == len(before) and digests() == before
     monkeypatch.setitem(globals(), "THRESHOLD", 4)
     assert fingerprint(make(1)) != before[0]
+
+
+def test_a_fingerprint_follows_private_attributes_submodules_and_late_imports(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "steps_package").mkdir()
+    (tmp_path / "steps_package/__init__.py").touch()
+    (tmp_path / "steps_package/rules.py").write_text("LIMIT = 1")
+    (tmp_path / "late_helper.py").write_text("LIMIT = 1")
+    code = "import steps_package.rules\nclass Step:\n _MAX = 1\n"
+    code += " def __call__(self):\n  import late_helper\n  return steps_package.rules.LIMIT"
+    exec(code, names := {"__name__": __name__})
+    digests = {fingerprint(names["Step"]())}
+    for edit in (
+        lambda: setattr(names["Step"], "_MAX", 2),
+        lambda: setattr(names["steps_package"].rules, "LIMIT", 2),
+        lambda: (tmp_path / "late_helper.py").write_text("LIMIT = 2"),
+    ):
+        edit()
+        digests.add(fingerprint(names["Step"]()))
+    assert len(digests) == 4

@@ -8,6 +8,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,6 +133,33 @@ def test_a_run_may_be_lengthened_until_it_has_ended(chats):
         longer.restore_state_rank(short.save_state_rank())
     longer.restore_state_global(longer.save_state_global(0))
     assert list(longer) == []
+
+
+def test_epochs_cannot_change_where_the_rows_depend_on_them(chats):
+    for settings in ({"global_batch_size": 4}, {"group_by_cost": True}):
+        short, longer = (
+            build_data_loader(chats, text_encoder(), batch_size=2, epochs=epochs, num_workers=0, **settings)
+            for epochs in (1, 2)
+        )
+        next(iter(short))
+        with pytest.raises(UserError, match="saved with epochs=1, and now epochs=2"):
+            longer.restore_state_rank(short.save_state_rank())
+
+
+def test_numpy_integers_give_a_plain_state_and_counted_epochs_follow_each_other(chats):
+    settings = {
+        name: np.int64(value)
+        for name, value in {"batch_size": 50, "seed": -3, "epochs": 1, "num_workers": 0}.items()
+    }
+    loader = build_data_loader(chats, text_encoder(), **settings)
+    assert [len(seen(itertools.islice(loader, len(loader)))) for _ in range(2)] == [len(WORDS)] * 2
+    loader.restore_state_rank(json.loads(json.dumps(loader.save_state_rank())))
+
+
+def test_two_passes_do_not_disturb_each_other(chats):
+    loader = build_data_loader(chats, text_encoder(), batch_size=50, split="val", num_workers=0)
+    first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert same(list(first), list(second)) and list(seen(first).values()) == [1] * len(WORDS)
 
 
 def test_what_changed_is_named(tmp_path):
