@@ -113,7 +113,7 @@ def _run(task: _Task) -> Findings:
             continue
         findings.samples_by_split[split.name] += 1
         try:
-            media = _media_of(dataset.load(parts))
+            media = _media_of(dataset.load(parts), findings)
             map_items(_decode, media, "media item")
         except storage.StorageError:
             raise
@@ -128,7 +128,7 @@ def _run(task: _Task) -> Findings:
     return findings
 
 
-def _media_of(sample: Any) -> list[MediaItem]:
+def _media_of(sample: Any, findings: Findings) -> list[MediaItem]:
     try:
         conversation, media = read_sample(sample)
     except DataError as error:
@@ -146,6 +146,7 @@ def _media_of(sample: Any) -> list[MediaItem]:
         conversation.text or conversation.document or any(turn.is_trained for turn in conversation.turns)
     ):
         raise DataError("nothing_to_train", "it has no text and no assistant turn with weight 1. Remove it.")
+    findings.count_contents(conversation)
     return media
 
 

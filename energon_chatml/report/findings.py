@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..conversation import Conversation
 from ..encoders.chat.example import MediaItem, Video, encoded_bytes
 from ..encoders.chat.families.base import kind_of
 from ..media.audio import Recording
@@ -46,13 +47,28 @@ class Findings:
     unusable: dict[tuple[str, str, int], str] = field(default_factory=dict)
     #: By kind of media and quantity, such as ("image", "width").
     measures: dict[tuple[str, str], Measure] = field(default_factory=dict)
+    #: How many samples have each thing that goes beyond a plain chat, such as "weights".
+    contents: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "Findings") -> None:
+        self.contents.update(other.contents)
         self.problems += other.problems
         self.unusable |= other.unusable
         self.samples_by_split.update(other.samples_by_split)
         for name, measure in other.measures.items():
             self.measures.setdefault(name, Measure()).add(measure)
+
+    def count_contents(self, conversation: Conversation) -> None:
+        turns = conversation.turns
+        has = {
+            "reasoning": any(turn.reasoning for turn in turns),
+            "a rejected answer": bool(conversation.rejected),
+            "a good label": conversation.label is True,
+            "a bad label": conversation.label is False,
+            "weights": any(turn.part_weights or turn.weight not in (0, 1) for turn in turns),
+            "boxes": any(turn.boxes for turn in turns),
+        }
+        self.contents.update(name for name, is_there in has.items() if is_there)
 
     def measure(self, item: MediaItem) -> None:
         values: dict[str, float] = {"bytes": encoded_bytes([item])}
@@ -70,7 +86,12 @@ class Findings:
 
     def as_json(self) -> dict[str, Any]:
         problems = list(map(asdict, self.problems))
-        return {"problems": problems, "samples": self.samples_by_split, "media": self.media_as_json()}
+        return {
+            "problems": problems,
+            "samples": self.samples_by_split,
+            "contents": self.contents,
+            "media": self.media_as_json(),
+        }
 
     def media_as_json(self) -> dict[str, dict[str, Any]]:
         media: dict[str, dict[str, Any]] = {}

@@ -26,6 +26,8 @@ def finding_lines(findings: Findings) -> Iterator[str]:
         "Samples",
         ", ".join(f"{count:,} {split}" for split, count in findings.samples_by_split.items()) or "none",
     )
+    if findings.contents:
+        yield _row("Of them", ", ".join(f"{n:,} with {name}" for name, n in findings.contents.items()))
     for kind, media in findings.media_as_json().items():
         ranges = [
             f"{name.replace('_', ' ')} {_range(values)}"
