@@ -31,7 +31,7 @@ class TrainerEncoder(ChatMLTaskEncoder):
 
     def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
         # Lengths that another encoder cached, having skipped such samples, must not hide them from this one.
-        return {**super().length_settings(tags), "unsupported media": "refused"}
+        return {**super().length_settings(tags), "layout": self.layout.name}
 
 
 def trainer_encoder(processor: Any, options: Options, **decided: Any) -> ChatMLTaskEncoder:

@@ -189,6 +189,7 @@ class ChatMLTaskEncoder(PackingEncoder):
 
     def encode(self, sample: Sample, origin: Origin) -> list[Any]:
         example, maker = self.example_of(sample, origin), self._recipes.of(origin.tags).maker
+        self.layout.check_media(example.media, self.family)
         try:
             items = maker.items(example, self.task, packed=self._packing)
         except DataError as error:

@@ -6,7 +6,8 @@ import pytest
 import torch
 from chat_models import qwen_chat_tokenizer
 from encoded import packed, padded, sample, sequences
-from shards import messages
+from family_processors import small_processor
+from shards import jpeg, messages
 
 from energon_chatml import ChatMLTaskEncoder, FlatBatch
 from energon_chatml.encoders.packing import pack
@@ -71,6 +72,17 @@ def test_bridge_packs_are_one_row_with_both_kinds_of_boundaries():
     assert batch["max_seqlen_q"] == 128 - first
     assert (~batch["padding_mask"]).sum() == 2 * sum(lengths)
     assert "cu_seqlens_q" not in padded(encoder, *CHATS)
+
+
+def test_bridge_refuses_what_its_models_would_ignore_or_leak():
+    gemma = ChatMLTaskEncoder(small_processor("gemma4"), seq_length=1024, layout="bridge")
+    assert padded(gemma, sample(messages("<image>?", "!"), images=[jpeg()]))["visual_inputs"]
+    with pytest.raises(UserError, match="gives this model only images"):
+        gemma.items_of(sample(messages("<video>?", "!"), videos=[[jpeg(), jpeg()]]))
+    with pytest.raises(UserError, match="attention mask over a whole row"):
+        gemma.check_can_pack()
+    with pytest.raises(UserError, match="has a step of its own"):
+        ChatMLTaskEncoder(small_processor("qwen3_omni"), seq_length=1024, layout="bridge")
 
 
 def test_flat_batches():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..example import MediaItem
 from ..families import ModelFamily
 from ..sequences import TokenSequence
 from .rows import Geometry, Rows
@@ -29,6 +30,9 @@ class Layout:
 
     def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
         """Raise a `UserError` if the trainer can't take this model's batches."""
+
+    def check_media(self, media: list[MediaItem], family: ModelFamily) -> None:
+        """Raise a `UserError` if the trainer would ignore some of a sample's media."""
 
     def check_can_pack(self, model_config: Mapping[str, Any] | None, family: ModelFamily) -> None:
         """Raise a `UserError` if samples that share a row would see each other."""

@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from ....errors import UserError
+from ....media.images import Picture
 from ...batches import Batch, VisualInputs
+from ..example import MediaItem
 from ..families import ModelFamily
+from ..families.gemma import Gemma4
+from ..families.kimi import KimiK25
+from ..families.nemotron import NemotronOmni
+from ..families.qwen_omni import QwenOmni
 from ..sequences import TokenSequence
 from .base import Layout
 from .leaks import Config
@@ -19,6 +25,20 @@ class BridgeLayout(Layout):
 
     name = "bridge"
     carries_weights = True
+
+    def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
+        if isinstance(family, QwenOmni | NemotronOmni):
+            raise UserError(
+                "In Megatron-Bridge this model has a step of its own, whose batches we don't make. "
+                'Use layout="hf" or "megatron".'
+            )
+
+    def check_media(self, media: list[MediaItem], family: ModelFamily) -> None:
+        if isinstance(family, KimiK25 | Gemma4) and not all(isinstance(item, Picture) for item in media):
+            raise UserError(
+                "the sample has video or audio, but Megatron-Bridge gives this model only images. "
+                "Train with EnergonTrainer, or drop such samples with a transform."
+            )
 
     def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
         if family.has_image_attention:
