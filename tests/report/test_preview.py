@@ -127,7 +127,7 @@ def test_split_chats_pairs_weights_and_boxes_are_shown(tmp_path):
     result = CliRunner().invoke(
         main, ["check", str(dataset), *map(str, options), "--seq-length=512", "--workers=1"]
     )
-    for shown in ("split", "rejected.left.out", "labelled.bad", "1 with weights", "1 with a rejected"):
+    for shown in ("split", "rejected.left.out", "labelled.bad", "2 with weights", "2 with a rejected"):
         assert re.search(shown, result.output)
 
 
