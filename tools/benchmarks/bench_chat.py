@@ -156,16 +156,26 @@ def other_media(scratch: Path) -> None:
         ("WebP", chats(200, photos=photographs(AROUND_VGA, 8, "WEBP"), images=1), 4, 4096),
         ("16 images in a sample", chats(100, photos=frames, images=16), 1, 4096),
         ("16-frame videos", chats(100, photos=frames, frames=16), 1, 4096),
-        ("128-frame videos", chats(20, photos=frames, frames=128), 1, 16384),
     ):
-        path = dataset(scratch, samples)
-        contenders = [
-            stock(path, ProcessorEncoder(processor), batch_size),
-            *(ours(path, processor, batch_size, seq_length=seq_length, pixels=pixels) for pixels in PIXELS),
-        ]
-        baseline, *rates = steady_rates(contenders, seconds=0.5)
-        for pixels, rate in zip(PIXELS, rates, strict=True):
-            report(f"{what}, {pixels}", baseline, rate, "samples/s")
+        _race_pixels(what, dataset(scratch, samples), processor, batch_size, seq_length, seconds=0.5)
+
+
+def long_videos(scratch: Path) -> None:
+    """These need longer, until each worker has touched all of its buffers."""
+    path = dataset(scratch, chats(20, photos=photographs([(448, 252)], 32), frames=128))
+    _race_pixels("128-frame videos", path, qwen_processor(), 1, 16384, seconds=2)
+
+
+def _race_pixels(
+    what: str, path: Path, processor: Any, batch_size: int, seq_length: int, seconds: float
+) -> None:
+    contenders = [
+        stock(path, ProcessorEncoder(processor), batch_size),
+        *(ours(path, processor, batch_size, seq_length=seq_length, pixels=pixels) for pixels in PIXELS),
+    ]
+    baseline, *rates = steady_rates(contenders, seconds)
+    for pixels, rate in zip(PIXELS, rates, strict=True):
+        report(f"{what}, {pixels}", baseline, rate, "samples/s")
 
 
 def general_path(scratch: Path) -> None:
@@ -217,7 +227,7 @@ def _added_bytes(worker: Any) -> int:
     return sum(region.rss if "memfd" in region.path else region.private_dirty for region in regions)
 
 
-PARTS = {part.__name__: part for part in (images, text, packing, other_media, general_path)}
+PARTS = {part.__name__: part for part in (images, text, packing, other_media, long_videos, general_path)}
 
 
 def main(names: Iterable[str] = PARTS) -> None:

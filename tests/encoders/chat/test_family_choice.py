@@ -20,9 +20,12 @@ from energon_chatml import ChatMLTaskEncoder
 from energon_chatml.conversation import Box
 from energon_chatml.encoders.chat.example import Video
 from energon_chatml.encoders.chat.families import media_tokens
+from energon_chatml.encoders.chat.families.float_resize import normalized_and_resized
 from energon_chatml.encoders.chat.families.general import GeneralFamily
 from energon_chatml.encoders.chat.families.qwen_vl import Qwen25VL
+from energon_chatml.encoders.pixels import Normalization
 from energon_chatml.errors import UserError
+from energon_chatml.loading.fingerprints import fingerprint
 from energon_chatml.media.images import Picture, PixelBudget
 
 IMAGE = jpeg(333, 211)
@@ -103,10 +106,9 @@ def test_a_users_family_is_kept_though_it_departs_from_the_processor(caplog):
         encoder = encoder_for(small_processor("qwen2_5_vl"), family=Halved)
     assert "Halved departs from Qwen2_5_VLProcessor" in caplog.text
     assert padded(encoder, sample(ASKED, [jpeg(224, 112)]))["image_grid_thw"].tolist() == [[1, 4, 8]]
-    assert (
-        encoder.family.length_settings()
-        != encoder_for(small_processor("qwen2_5_vl")).family.length_settings()
-    )
+    before = fingerprint(encoder.family.length_settings())
+    Halved.fit_image = Qwen25VL.fit_image
+    assert fingerprint(encoder.family.length_settings()) != before
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen2_5_omni"])
@@ -234,3 +236,13 @@ def test_only_a_large_unedited_jpeg_is_reduced():
     others = Picture.open(jpeg(801, 600)), Picture.open(saved(picture(800, 600), "PNG"))
     for image in (dataclasses.replace(large, edit=np.flipud), *others):
         assert np.array_equal(image.reduced_pixels(50, 50), image.pixels())
+
+
+def test_the_float_resize_equals_torchs():
+    rng, normalization = np.random.default_rng(0), Normalization([0.4, 0.5, 0.6], [0.26, 0.27, 0.28], 1 / 255)
+    for height, width, *size in [*rng.integers(1, 300, (30, 4)).tolist(), (97, 5201, 32, 1600)]:
+        pixels = torch.from_numpy(rng.integers(0, 256, (height, width, 3), np.uint8))
+        resized = torch.nn.functional.interpolate(pixels.permute(2, 0, 1)[None].float(), size, mode="bicubic", antialias=True)
+        expected = (resized[0] / 255 - torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1)) / torch.tensor([0.26, 0.27, 0.28]).view(3, 1, 1)
+        torch.testing.assert_close(normalized_and_resized(pixels, normalization, tuple(size)), expected, atol=1e-5, rtol=0)
+    assert normalized_and_resized(pixels.to("meta"), normalization, (16, 32)).shape == (3, 16, 32)

@@ -68,7 +68,9 @@ class ModelFamily:
 
     def length_settings(self) -> dict[str, Any]:
         """All that decides the media's tokens, by the names that users know."""
-        return {"model family": type(self).__name__}
+        family = type(self)
+        # A user's class counts with its code, so that editing it measures the lengths again.
+        return {"model family": family.__name__ if family.__module__.startswith(__package__) else family}
 
     def patch_counts(self, media: list[MediaItem]) -> list[int]:
         """The patches of each image or group of frames that the vision tower attends over, for its cost."""
