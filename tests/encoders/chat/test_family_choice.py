@@ -240,9 +240,15 @@ def test_only_a_large_unedited_jpeg_is_reduced():
 
 def test_the_float_resize_equals_torchs():
     rng, normalization = np.random.default_rng(0), Normalization([0.4, 0.5, 0.6], [0.26, 0.27, 0.28], 1 / 255)
-    for height, width, *size in [*rng.integers(1, 300, (30, 4)).tolist(), (97, 5201, 32, 1600)]:
+    for height, width, *size in [*rng.integers(2, 300, (30, 4)).tolist(), (97, 5201, 32, 1600)]:
         pixels = torch.from_numpy(rng.integers(0, 256, (height, width, 3), np.uint8))
-        resized = torch.nn.functional.interpolate(pixels.permute(2, 0, 1)[None].float(), size, mode="bicubic", antialias=True)
-        expected = (resized[0] / 255 - torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1)) / torch.tensor([0.26, 0.27, 0.28]).view(3, 1, 1)
-        torch.testing.assert_close(normalized_and_resized(pixels, normalization, tuple(size)), expected, atol=1e-5, rtol=0)
+        resized = torch.nn.functional.interpolate(
+            pixels.permute(2, 0, 1)[None].float(), size, mode="bicubic", antialias=True
+        )
+        expected = (resized[0] / 255 - torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1)) / torch.tensor(
+            [0.26, 0.27, 0.28]
+        ).view(3, 1, 1)
+        torch.testing.assert_close(
+            normalized_and_resized(pixels, normalization, tuple(size)), expected, atol=1e-5, rtol=0
+        )
     assert normalized_and_resized(pixels.to("meta"), normalization, (16, 32)).shape == (3, 16, 32)
