@@ -64,7 +64,7 @@ def read_member(member: Member, read_range: Callable[[int, int], bytes]) -> byte
         fetched, start = read_range(member.start + start, member.stored_size), 0
     content = stored = fetched[start : start + member.stored_size]
     if member.method == zipfile.ZIP_DEFLATED:
-        with contextlib.suppress(zlib_ng.error):
+        with contextlib.suppress(zlib_ng.error):  # type: ignore[arg-type]
             content = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(stored, member.size + 1)
     if len(content) == member.size and zlib_ng.crc32(content) == member.crc:
         return content

@@ -42,7 +42,8 @@ class TextTokenizer:
             return self._encode_slowly(text)
         if text.isascii() or not self._fast.tells_characters_apart:
             return self._encode_quickly(text)
-        pieces, done = [], 0
+        pieces: list[np.ndarray] = []
+        done = 0
         for start, end in rare_spans(text):
             if not self._fast.may_cut:
                 return self._encode_slowly(text)

@@ -138,7 +138,7 @@ def forms(path):
 def bench_sources(folder):
     count = 20_000
     path = made_once(folder / "forms", partial(write_forms, folder, count, 480))
-    rounds = [{name: convert().seconds for name, convert in forms(path).items()} for _ in range(2)]
+    rounds = [{name: convert().seconds for name, convert in forms(path).items()} for _ in range(3)]
     rates = {name: count / min(seconds[name] for seconds in rounds) for name in rounds[0]}
     for name in list(rates)[1:]:
         report(
