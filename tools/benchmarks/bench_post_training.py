@@ -48,15 +48,15 @@ def made_up_pairs(count: int, photos: list[bytes]) -> tuple[list[dict[str, Any]]
     return rows, samples
 
 
-def our_epoch(path: Path, encoder: ChatMLTaskEncoder) -> Callable[[], object]:
-    """From the shards to the last batch, with the measuring and planning, and with an empty cache."""
+def our_epoch(path: Path, encoder: ChatMLTaskEncoder, cache: Path | None = None) -> Callable[[], object]:
+    """From the shards to the last batch, with the planning. Without `cache`, each call measures anew."""
 
     def epoch() -> None:
-        with tempfile.TemporaryDirectory() as cache:
-            for _ in build_data_loader(
-                path, encoder, batch_size=BATCH_SIZE, epochs=1, num_workers=0, cache_dir=cache
-            ):
-                pass
+        folder = cache or tempfile.mkdtemp(dir=path.parent)
+        for _ in build_data_loader(
+            path, encoder, batch_size=BATCH_SIZE, epochs=1, num_workers=0, cache_dir=folder
+        ):
+            pass
 
     return epoch
 
@@ -81,7 +81,7 @@ def text_pairs(scratch: Path, count: int = 1000) -> None:
 
     encoder = ChatMLTaskEncoder(tokenizer, seq_length=SEQ_LENGTH, task="preference", layout="hf")
     seconds = compare(theirs, our_epoch(write_dataset(scratch / "pairs", samples), encoder), rounds=2)
-    report("Text pairs, one epoch", *(count / one for one in seconds), "pairs/s", target=3)
+    report("Text pairs, first epoch", *(count / one for one in seconds), "pairs/s", target=3)
 
 
 def image_pairs(scratch: Path, count: int = 96) -> None:
@@ -90,12 +90,16 @@ def image_pairs(scratch: Path, count: int = 96) -> None:
     processor, (rows, samples) = qwen_processor(), made_up_pairs(count, photographs(AROUND_VGA, 16))
     dataset = datasets.Dataset.from_list(rows).cast_column("images", [datasets.Image()])
     path, collator = write_dataset(scratch / "pairs", samples), DataCollatorForVisionPreference(processor)
-    for pixels in ("float32", "uint8"):
+    for what, pixels, cache in (
+        ("first epoch", "float32", None),
+        ("lengths cached", "float32", scratch / "cache"),
+        ("first epoch", "uint8", None),
+    ):
         encoder = ChatMLTaskEncoder(
             processor, seq_length=SEQ_LENGTH, task="preference", layout="hf", pixels=pixels
         )
-        seconds = compare(lambda: collate_all(dataset, collator), our_epoch(path, encoder), rounds=2)
-        report(f"Image pairs, one epoch, {pixels}", *(count / one for one in seconds), "pairs/s", target=5)
+        seconds = compare(lambda: collate_all(dataset, collator), our_epoch(path, encoder, cache), rounds=2)
+        report(f"Image pairs, {what}, {pixels}", *(count / one for one in seconds), "pairs/s", target=5)
 
 
 PARTS = {part.__name__: part for part in (text_pairs, image_pairs)}
