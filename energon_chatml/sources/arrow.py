@@ -1,9 +1,11 @@
 """Arrow files: the streams that `datasets` saves, and the random-access form that Feather files have."""
 
 import contextlib
+import mmap
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow
 
@@ -18,6 +20,8 @@ _RANDOM_ACCESS = b"ARROW1"
 
 #: Finds one record batch again, given the whole file.
 _Finder = Callable[[pyarrow.NativeFile], pyarrow.RecordBatch]
+#: A record batch, a way to find it again if that costs nothing, and the share of the file read so far.
+_Found = tuple[pyarrow.RecordBatch, _Finder | None, float]
 
 
 def read_arrow(path: ReadablePath) -> Iterator[Batch]:
@@ -67,31 +71,38 @@ def rows_of(records: pyarrow.RecordBatch) -> list[object]:
         return [row for index in range(len(records)) for row in rows_of(records.slice(index, 1))]
 
 
-def _record_batches(path: ReadablePath) -> Iterator[tuple[pyarrow.RecordBatch, _Finder | None, float]]:
-    """Each one, a way to find it again if that is free of cost, and the share of the file read so far."""
+def _record_batches(path: ReadablePath) -> Iterator[_Found]:
     size = file_info(path).size
-    with pyarrow.memory_map(str(path)) if isinstance(path, Path) else open_to_read_through(path) as file:
-        is_random_access = file.read(len(_RANDOM_ACCESS)) == _RANDOM_ACCESS
-        file.seek(0)
-        if is_random_access:
-            reader = pyarrow.ipc.open_file(file)
-            for index in range(reader.num_record_batches):
-                records = reader.get_batch(index)
-                find = partial(_batch_number, index) if _lies_in_map(records, file) else None
-                yield records, find, (index + 1) / reader.num_record_batches
+    with open_to_read_through(path) as stored:
+        is_random_access = stored.read(len(_RANDOM_ACCESS)) == _RANDOM_ACCESS
+        stored.seek(0)
+        if not (isinstance(path, Path) and size):
+            yield from ((records, None, share) for records, _, share in _read(stored, size, is_random_access))
             return
-        reader = pyarrow.ipc.open_stream(file)
+        mapped = mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ)
+        for records, find, share in _read(pyarrow.BufferReader(mapped), size, is_random_access):
+            # A buffer that can be changed was decompressed, which would be done again for each slice.
+            buffers = (buffer for column in records.columns for buffer in column.buffers() if buffer)
+            yield records, None if any(buffer.is_mutable for buffer in buffers) else find, share
+            mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that we have passed would stay with us
+
+
+def _read(file: BinaryIO, size: int, is_random_access: bool) -> Iterator[_Found]:
+    if is_random_access:
+        reader = pyarrow.ipc.open_file(file)
+        for index in range(reader.num_record_batches):
+            yield (
+                reader.get_batch(index),
+                partial(_batch_number, index),
+                (index + 1) / reader.num_record_batches,
+            )
+        return
+    reader = pyarrow.ipc.open_stream(file)
+    start = file.tell()
+    for records in reader:
+        find = None if reader.stats.num_dictionary_batches else partial(_batch_at, start)
         start = file.tell()
-        for records in reader:
-            is_plain = _lies_in_map(records, file) and not reader.stats.num_dictionary_batches
-            yield records, partial(_batch_at, start) if is_plain else None, file.tell() / size
-            start = file.tell()
-
-
-def _lies_in_map(records: pyarrow.RecordBatch, file: object) -> bool:
-    """It doesn't if it had to be decompressed, which would be done again for each of its slices."""
-    buffers = (buffer for column in records.columns for buffer in column.buffers() if buffer)
-    return isinstance(file, pyarrow.MemoryMappedFile) and not any(buffer.is_mutable for buffer in buffers)
+        yield records, find, start / size
 
 
 def _batch_number(index: int, file: pyarrow.NativeFile) -> pyarrow.RecordBatch:

@@ -14,7 +14,7 @@ from ..storage import FileInfo, ReadablePath, printable_path
 from ..storage.archives import ArchivePath
 from .batches import Batch
 from .folders import read_folder
-from .formats import ROW_FORMATS, read_file, require_known_format
+from .formats import ROW_FORMATS, parts_left_out, read_file, require_known_format
 from .given import NamedPath, NamedRows, Paths, regular_file_info, sort_out
 from .listings import Exclusions, Folder
 from .objects import given_rows
@@ -127,6 +127,7 @@ class _Finder:
 
     def add_file(self, path: ReadablePath, info: FileInfo) -> None:
         require_known_format(path)
+        self.found.unread += parts_left_out(path, self.columns)
         read = partial(read_file, path, self.columns)
         self.found.sources.append(Source(path, info.size, info.stamp, read, self._split_of(path)))
 

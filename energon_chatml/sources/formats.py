@@ -33,6 +33,15 @@ def require_known_format(path: ReadablePath) -> None:
     )
 
 
+def parts_left_out(path: ReadablePath, columns: Collection[str] | None) -> list[str]:
+    """What `read_file` won't read, for the summary to name."""
+    if format_of(path) != ".xlsx":
+        return []
+    from .workbooks import sheets_of_notes
+
+    return sheets_of_notes(path, columns)
+
+
 def read_file(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:
     """`columns` are the lower-case names by which a table's header is recognised. With None, any will do."""
     match format_of(path):  # the binary formats' libraries take a while to import

@@ -9,13 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from ..storage import ReadablePath, read_range
-from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, not_utf8, row_too_long
+from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, not_utf8, row_too_long
 from .opening import OpenFile, is_compressed
 
 
 def read_text(path: ReadablePath, file: OpenFile) -> Iterator[Batch]:
     """Plain text. As in Hugging Face's `datasets`, each line is a row with the one key "text"."""
-    return read_lines(path, file, _text_row)
+    if "\n" in file.head or "\r" not in file.head:
+        return read_lines(path, file, _text_row)
+    # The lines end in a bare carriage return.
+    lines = enumerate(iter(partial(file.text.readline, MAX_ROW_BYTES), ""), 1)
+    items = (
+        (n, len(line), line.rstrip("\n").encode(errors="surrogateescape"))
+        for n, line in lines
+        if line.strip()
+    )
+    return batches_of(path, items, position=file.position, parse=_text_row)
 
 
 def read_lines(path: ReadablePath, file: OpenFile, parse: Callable[[bytes], object]) -> Iterator[Batch]:

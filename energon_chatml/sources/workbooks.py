@@ -11,10 +11,35 @@ from ..storage import ReadablePath, file_info
 from .batches import Batch, already_parsed, batches_of
 from .tables import MAX_LINES_ABOVE_HEADER, header_merit, no_header, table_items
 
+_LINES_OF_NOTES = 20
+#: A row's line, and its cells.
+_Record = tuple[int, list[str]]
+
 
 def read_workbook(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:
     """One sheet is in memory at a time. The format allows it about a million rows."""
-    size = file_info(path).size
+    size, notes = file_info(path).size, sheets_of_notes(path, columns)
+    for place, records, share in _sheets(path):
+        if str(place) not in notes:
+            yield from _read_sheet(place, records, columns, int(size * share))
+
+
+def sheets_of_notes(path: ReadablePath, columns: Collection[str] | None) -> list[str]:
+    """The sheets that are left out: a few lines of text beside a sheet that holds a table."""
+    notes, has_table = [], False
+    for place, records, _ in _sheets(path):
+        top = [list(filter(None, map(str.strip, cells))) for _, cells in islice(records, _LINES_OF_NOTES + 1)]
+        if len(top) > _LINES_OF_NOTES or any(
+            cells[1:] or cells[0].lower() in (columns or ()) for cells in top
+        ):
+            has_table = True
+        elif top:
+            notes.append(str(place))
+    return notes if has_table else []
+
+
+def _sheets(path: ReadablePath) -> Iterator[tuple[ReadablePath, Iterator[_Record], float]]:
+    """Each sheet's place, its rows that aren't empty, and the share of the sheets that are then done."""
     try:
         with path.open("rb") as file:
             workbook = CalamineWorkbook.from_filelike(file)
@@ -23,16 +48,15 @@ def read_workbook(path: ReadablePath, columns: Collection[str] | None) -> Iterat
             # A row's place names its sheet where there is a choice. Its folder stays the workbook's.
             place = path.with_name(f"{path.name} (sheet {name.replace('/', ' ')})") if names[1:] else path
             rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            yield from _read_sheet(place, rows, columns, size * number // len(names))
+            records = ((line, list(map(_as_text, row))) for line, row in enumerate(rows, 1))
+            yield place, (record for record in records if any(map(str.strip, record[1]))), number / len(names)
     except CalamineError as error:
         raise UserError(f"{path} can't be read as a workbook ({error}). Save it again as .xlsx.") from None
 
 
 def _read_sheet(
-    path: ReadablePath, rows: list[list], columns: Collection[str] | None, position: int
+    path: ReadablePath, filled: Iterator[_Record], columns: Collection[str] | None, position: int
 ) -> Iterator[Batch]:
-    records = ((line, list(map(_as_text, row))) for line, row in enumerate(rows, 1))
-    filled = (record for record in records if any(map(str.strip, record[1])))
     if not (top := list(islice(filled, MAX_LINES_ABOVE_HEADER + 1))):
         return iter(())
     headers = [[cell.strip().lower() for cell in cells] for _, cells in top]

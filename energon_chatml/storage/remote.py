@@ -5,6 +5,7 @@ That library's configuration gives the endpoints and credentials. We hold only U
 
 import contextlib
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ATTEMPTS = 3
+_URL_SYNTAX = re.compile("[#?;]")
 
 
 class StorageError(OSError):
@@ -92,8 +94,10 @@ class RemotePath(VirtualPath):
         """The library's client, which it makes anew after a fork, and the key by which that knows us."""
         import multistorageclient
 
+        plain = _URL_SYNTAX.split(self.key, 1)[0]  # older releases would take the rest for a query
         try:
-            return multistorageclient.resolve_storage_client(f"{self.root}/{self.key}")
+            client, key = multistorageclient.resolve_storage_client(f"{self.root}/{plain}")
+            return client, key + self.key[len(plain) :]
         except ImportError as error:
             raise UserError(
                 f"{self} needs a package that is missing ({error}). For S3, run `pip install boto3`, or "

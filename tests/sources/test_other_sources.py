@@ -36,7 +36,7 @@ from energon_chatml.convert import convert
 from energon_chatml.errors import UserError
 from energon_chatml.indexed import tokenize
 from energon_chatml.media.images import Picture
-from energon_chatml.sources import arrow, find_sources
+from energon_chatml.sources import Exclusions, arrow, discover, find_sources
 from energon_chatml.sources.opening import zstd
 
 ROWS = [chat(f"<image>Question {n}?", f"Answer {n} 猫.", image=f"images/{n % 7}.jpg") for n in range(30)]
@@ -111,6 +111,11 @@ def test_plain_text_is_a_document_to_a_line(tmp_path):
     assert summary.rejected_by_reason == {"not_utf8": 1} and rejects_in(summary.rejects_path)[0]["line"] == 4
     for end in ("_text_document.bin", "_text_document.idx"):
         assert (tmp_path / f"txt{end}").read_bytes() == (tmp_path / f"json{end}").read_bytes()
+
+
+def test_lines_that_end_in_a_bare_carriage_return(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"one\r\rtwo\r")
+    assert rows_of(tmp_path / "a.txt") == [(1, {"text": "one"}), (3, {"text": "two"})]
 
 
 @pytest.mark.parametrize("form", ["stream", "dictionary stream", "file", "compressed file"])
@@ -205,7 +210,11 @@ def test_a_workbook_as_people_fill_it_in(tmp_path):
     book.save(tmp_path / "a.XLSX")
     captions = [(4, "7", "a\nb"), (6, "b", "1.5"), (2, "007", "2024-05-01"), (3, "d", "")]
     assert rows_of(tmp_path / "a.XLSX") == [(n, {"image": i, "caption": c}) for n, i, c in captions]
-    book.create_sheet("notes").append(["Ask about these"])
+    book.create_sheet("notes", 0).append(["Ask about these"])
+    book.save(tmp_path / "a.XLSX")
+    found = discover(tmp_path / "a.XLSX", {"image", "caption"}, Exclusions(), named_splits=False)
+    assert found.unread == [f"{tmp_path}/a.XLSX (sheet notes)"] and len(rows_of(tmp_path / "a.XLSX")) == 4
+    book["notes"].append(["e.jpg", "A row under no header"])
     book.save(tmp_path / "a.XLSX")
     with pytest.raises(UserError, match=r"a\.XLSX \(sheet notes\).*no header with a known column"):
         rows_of(tmp_path / "a.XLSX")
