@@ -4,7 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("decode", "builder", "chat", "families", "pairs", "convert", "tokenize", "check", "plan", "storage")
+NAMES = (
+    "decode",
+    "builder",
+    "chat",
+    "families",
+    "post_training",
+    "pairs",
+    "convert",
+    "tokenize",
+    "check",
+    "plan",
+    "storage",
+)
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:
