@@ -42,6 +42,10 @@ def encode_offsets(offsets: Sequence[int]) -> bytes:
     return np.array(offsets, "<u8").tobytes()
 
 
+def decode_offsets(index: bytes) -> np.ndarray:
+    return np.frombuffer(index, "<u8", len(index) // 8)
+
+
 def write_index(
     path: AnyPath, shards: Iterable[ShardIndex], *, scratch: AnyPath, kept_shards: int = 0
 ) -> list[int]:

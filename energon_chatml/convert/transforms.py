@@ -1,20 +1,17 @@
 """A user's own step between a source's rows and the parsers."""
 
-import hashlib
 import importlib
 import inspect
 import os
 import pickle
-import re
 import sys
-import sysconfig
 import traceback
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from ..errors import DataError, UserError
+from ..loading.fingerprints import fingerprint, is_installed
 
 #: Takes a row, and returns a row, several rows, or None to drop it.
 RowFunction = Callable[[Any], Any]
@@ -47,8 +44,8 @@ class Transform:
 
     @property
     def stamp(self) -> str:
-        """Changes with the function's code, so that a restart never mixes the results of two versions."""
-        digest = hashlib.sha256(repr(list(_facts(self.function, set()))).encode()).hexdigest()
+        """Changes with the function's code and data, so that a restart never mixes two versions."""
+        digest = fingerprint(self.function)
         return f"{getattr(self.function, '__name__', type(self.function).__name__)} ({digest[:12]})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +55,7 @@ class Transform:
         module = inspect.getmodule(
             self.function.func if isinstance(self.function, partial) else self.function
         )
-        travels = module is not None and module.__name__ != "__main__" and not _is_installed(module)
+        travels = module is not None and module.__name__ != "__main__" and not is_installed(module.__name__)
         if travels:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -88,53 +85,3 @@ def _load(name: str) -> RowFunction:
         raise UserError(f"The transform {name} can't be loaded ({error}). Check its name and code.") from None
     finally:
         sys.path.remove(folder)
-
-
-def _is_installed(module: types.ModuleType) -> bool:
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return (getattr(module, "__file__", None) or libraries[0]).startswith(libraries)
-
-
-def _facts(value: Any, seen: set[int]) -> Iterator[object]:
-    """The code and the constants that a function uses. Lists and dicts may be caches, and don't count."""
-    if isinstance(value, str | bytes | int | float | None):
-        yield value
-    elif isinstance(value, frozenset):
-        yield sorted(repr(list(_facts(item, seen))) for item in value)
-    elif isinstance(value, re.Pattern):
-        yield value.pattern, value.flags
-    elif isinstance(value, tuple) or id(value) not in seen:
-        seen.add(id(value))
-        for part in _parts_of(value):
-            yield from _facts(part, seen)
-
-
-def _parts_of(value: Any) -> Iterable[object]:
-    if isinstance(value, tuple):
-        return value
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, partial):
-        return value.func, value.args, *sorted(value.keywords.items())
-    if isinstance(value, types.MethodType):
-        return value.__func__, *sorted(getattr(value.__self__, "__dict__", {}).items())
-    if isinstance(value, types.FunctionType):
-        if (module := inspect.getmodule(value)) and module.__name__ != "__main__" and _is_installed(module):
-            return value.__module__, value.__qualname__, value.__code__
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        used = [value.__globals__.get(name) for name in _global_names(value.__code__)]
-        return (
-            value.__code__,
-            value.__defaults__,
-            *sorted((value.__kwdefaults__ or {}).items()),
-            *cells,
-            *used,
-        )
-    return [value.__call__] if callable(value) and inspect.ismethod(value.__call__) else []
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)

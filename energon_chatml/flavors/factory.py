@@ -11,6 +11,7 @@ from megatron.energon.epathlib import EPath
 
 from .._energon.names import DEFAULT_DECODER, FieldAccessError, field_access, split_field_access
 from .._energon.stock import decoded_fields, improve_reading
+from ..conversation.dialects.pairs import CAPTIONS
 from ..errors import DataError, UserError, place_of
 from ..media.file_names import extension_of, natural_order
 from .parts import HeaderDecoder, PartDecoder
@@ -163,9 +164,10 @@ def described(parts: Parts) -> tuple[str | None, Any, dict[str, Any]]:
                 "damaged_part", f"part {name} is not a JSON object ({error}). Rewrite it."
             ) from None
     texts = [decode_utf8(parts[name]).strip() for name in parts_with(parts, ("txt",))]
-    caption = next(
-        (text for text in (*texts, metadata.get("caption"), metadata.get("text")) if text is not None), None
-    )
+    texts += [metadata[name] for name in ("caption", "text") if metadata.get(name) is not None]
+    # Other tools use the rarer names for other things too, so these count only if they hold a text.
+    texts += [metadata[name] for name in CAPTIONS if isinstance(metadata.get(name), str)]
+    caption = texts[0] if texts else None
     if not isinstance(caption, str | None):
         raise DataError("damaged_part", f"the caption is {caption!r:.80}, but it must be one string.")
     meta = metadata.get("meta")

@@ -59,19 +59,11 @@ class PartDecoder:
         return self._config
 
     def _decode(self, name: str, data: bytes) -> Any:
-        extension, reader = nested.extension_of(name), self._reader
-        if extension in nested.IMAGE_LISTS:
-            return nested.map_items(self._image, reader.images(data), "image")
-        if extension in nested.IMAGE_FILES:
-            return self._image(reader.picture(data, swap_red_blue=reader.swap_red_blue))
-        if extension in nested.VIDEO_LISTS:
-            return nested.map_items(self._frames, reader.videos(data), "video")
-        if extension in nested.VIDEO_FILES:
-            return self._frames(reader.video(data))
-        if extension in nested.AUDIO_LISTS:
-            return nested.map_items(self._audio, reader.files(data), "clip")
-        if extension in nested.AUDIO_FILES:
-            return self._audio(data)
+        extension = nested.extension_of(name)
+        if (
+            media := nested.decode_media(self._reader, extension, data, self._image, self._audio)
+        ) is not None:
+            return media
         if extension in _PICKLES:
             return load_lists(data)
         # webdataset would unpickle a .pth, and whatever a .gz holds.
@@ -81,10 +73,6 @@ class PartDecoder:
             return self._other_parts({name: data})[name]
         except DecodingError as error:
             raise DataError("damaged_part", f"it can't be decoded ({error.__cause__}). Rewrite it.") from None
-
-    def _frames(self, video: nested.Frames) -> nested.Frames:
-        video[:] = nested.map_items(self._image, video, "frame")
-        return video
 
 
 class HeaderDecoder(SampleDecoder):

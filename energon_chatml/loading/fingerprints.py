@@ -12,10 +12,9 @@ import sysconfig
 import types
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TypeGuard
 
-import torch
 import xxhash
-from megatron.energon import BaseCoreDatasetFactory
 
 _PACKAGE = Path(__file__).parents[1]
 _INSTALLED = (str(_PACKAGE), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
@@ -36,12 +35,9 @@ def fingerprint(*values: object) -> str:
 @functools.cache
 def own_code() -> str:
     """A digest of our code that makes tokens, so that no cache outlives a change to it."""
-    folders = ("_energon", "conversation", "encoders", "flavors", "media")
-    files = [
-        _PACKAGE / "tokenization.py",
-        *(path for name in folders for path in (_PACKAGE / name).rglob("*.py")),
-    ]
-    return fingerprint([path.read_bytes() for path in sorted(files) if path.exists()])
+    folders = ("_energon", "conversation", "encoders", "flavors", "media", "tokenization")
+    files = [path for name in folders for path in (_PACKAGE / name).rglob("*.py")]
+    return fingerprint([path.read_bytes() for path in sorted(files)])
 
 
 class _Digest:
@@ -84,7 +80,7 @@ def _parts_of(value: object) -> list[object]:
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, type):
-        if _is_installed(value.__module__):
+        if is_installed(value.__module__):
             return _library_name(value.__module__, value.__qualname__)
         return [
             value.__bases__,
@@ -92,13 +88,13 @@ def _parts_of(value: object) -> list[object]:
         ]
     if isinstance(value, types.ModuleType):
         return _library_name(value.__name__, "")
-    if isinstance(value, torch.Tensor):  # its pickle holds its address
+    if _is_a(value, "torch", "Tensor"):  # its pickle holds its address
         return [value.shape, value.detach().cpu().double().numpy()]
     if isinstance(value, property):
         return [value.fget]
     if hasattr(value, "__wrapped__"):  # static methods, and functools' caches
         return [value.__wrapped__]
-    if isinstance(value, BaseCoreDatasetFactory):  # its shards count one by one, elsewhere
+    if _is_a(value, "megatron.energon", "BaseCoreDatasetFactory"):  # its shards count one by one, elsewhere
         return [type(value)]
     try:
         reduce = copyreg.dispatch_table.get(type(value))
@@ -119,7 +115,7 @@ def _parts_of_function(function: types.FunctionType) -> list[object]:
     names = [name for code in codes for name in code.co_names]
     named = [function.__globals__[name] for name in names if name in function.__globals__]
     for value in named:  # it grows as it goes, to reach package.module.function
-        if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
+        if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
             members = [vars(value)[name] for name in names if name in vars(value)]
             named += [member for member in members if all(member is not known for known in named)]
     instructions = (instruction for code in codes for instruction in dis.get_instructions(code))
@@ -141,7 +137,12 @@ def _source_of(module: str) -> str:
     return ""
 
 
-def _is_installed(module: str) -> bool:
+def _is_a(value: object, module: str, name: str) -> TypeGuard[Any]:
+    """`convert` uses this module too, and imports neither torch nor Energon."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_installed(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
     return file.startswith(_INSTALLED) if file else module in sys.builtin_module_names
 

@@ -143,8 +143,30 @@ class EncodedReader(NestedReader):
         pass
 
 
-def decode_videos(decode: Callable[[Picture], Any], videos: Sequence[Sequence[Picture]]) -> list[list[Any]]:
-    return map_items(lambda frames: map_items(decode, frames, "frame"), videos, "video")
+def decode_media(
+    reader: NestedReader,
+    extension: str,
+    data: bytes,
+    image: Callable[[Picture], Any],
+    audio: Callable[[bytes], Any] = bytes,
+) -> Any:
+    """A part's media, with `image` applied to each picture and `audio` to each clip. None if it has none."""
+
+    def frames(video: Frames) -> Frames:
+        video[:] = map_items(image, video, "frame")
+        return video
+
+    if extension in IMAGE_LISTS:
+        return map_items(image, reader.images(data), "image")
+    if extension in IMAGE_FILES:
+        return image(reader.picture(data, swap_red_blue=reader.swap_red_blue))
+    if extension in VIDEO_LISTS:
+        return map_items(frames, reader.videos(data), "video")
+    if extension in VIDEO_FILES:
+        return frames(reader.video(data))
+    if extension in AUDIO_LISTS:
+        return map_items(audio, reader.files(data), "clip")
+    return audio(data) if extension in AUDIO_FILES else None
 
 
 class NestedImagesHandler:
@@ -160,15 +182,13 @@ class NestedImagesHandler:
         self._reader = NestedReader(media_root=media_root, swap_red_blue=swap_red_blue)
 
     def __call__(self, key: str, data: bytes) -> list[Any] | None:
-        extension = extension_of(key)
+        if (extension := extension_of(key)) not in IMAGE_LISTS + VIDEO_LISTS:
+            return None
         try:
-            if extension in IMAGE_LISTS:
-                return map_items(self._spec, self._reader.images(data), "image")
-            if extension in VIDEO_LISTS:
-                return decode_videos(self._spec, self._reader.videos(data))
+            items = decode_media(self._reader, extension, data, self._spec)
         except DataError as error:
             raise error.at(f"part {key}") from None
-        return None
+        return [list(item) if isinstance(item, Frames) else item for item in items]
 
 
 def _as_list(value: Any) -> list[Any]:

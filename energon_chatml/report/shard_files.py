@@ -9,6 +9,7 @@ from .. import storage
 from .._energon.datasets import Dataset
 from .._energon.names import get_info_shard_files
 from ..convert.growth import SHARD_NAME, has_unfinished_append
+from ..convert.indexes import decode_offsets
 from ..convert.meta_files import META
 from ..errors import DataError
 from ..sources.walking import Tree
@@ -34,11 +35,11 @@ def _check_shard(path: AnyPath, count: int) -> tuple[DataError | None, int]:
         index = path.with_name(f"{path.name}.idx").read_bytes()
     except FileNotFoundError:
         index = b""
-    if len(index) != 8 * (count + 1):
-        found = f"its .idx has {len(index) // 8 - 1:,}" if index else "it has no .idx"
+    offsets = decode_offsets(index)
+    if len(offsets) != count + 1 or offsets.nbytes != len(index):
+        found = f"its .idx has {len(offsets) - 1:,}" if index else "it has no .idx"
         return DataError("stale_index", f"it should have {count:,} samples, but {found}. {_REINDEX}"), 0
 
-    offsets = np.frombuffer(index, "<u8")
     end = int(offsets[-1])
     tail = storage.read_range(path, end if end <= size else max(size - 1024, 0), _LONGEST_PADDING)
     if size < end and (size % 512 or any(tail) or not size):  # a whole tar ends in blocks of zeros
