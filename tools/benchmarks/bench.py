@@ -15,6 +15,8 @@ NAMES = (
     "tokenize",
     "check",
     "plan",
+    "start",
+    "parts",
     "storage",
 )
 
