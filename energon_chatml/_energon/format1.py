@@ -79,6 +79,8 @@ class Format1Run:
             self._loader = None
 
     def _restored_loader(self) -> Any:
+        from megatron.energon.savable_loader import SavableDataLoader
+
         saved = self._saved
         run = -(-sum(saved["dataset_sizes"]) // (saved["world_size"] * 512))
         dataset = energon.get_train_dataset(
@@ -87,7 +89,12 @@ class Format1Run:
             shuffle_buffer_size=saved["shuffle_buffer_size"],
             max_samples_per_sequence=min(run, 32),
         )
-        loader = energon.get_savable_loader(dataset, checkpoint_every_sec=10, gc_collect_every_n_steps=1000)
+        # The collector is a layer of the saved state, and release 0.1.0 had one only in workers.
+        collecting = {
+            "gc_collect_every_n_steps": 1000 if saved["num_workers"] else 0,
+            "gc_freeze_at_start": False,
+        }
+        loader = SavableDataLoader(dataset, checkpoint_every_sec=10, **collecting)
         loader.pin_memory, loader._has_workers = torch.cuda.is_available(), False
         loader.restore_state_rank(self._position)
         if self._position is not None and saved["num_workers"]:

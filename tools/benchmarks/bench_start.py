@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from bench_data import AROUND_VGA, chats, photographs
 from benchmarking import report
 from chat_models import qwen_processor
@@ -51,6 +52,7 @@ def main(scratch: Path, rows: int = 10_000) -> None:
     from swift.template import get_template
     from tiny_models import tiny_qwen_vl
 
+    torch.set_num_threads(1)  # as under torchrun; with more, the processes that ms-swift forks hang
     processor = qwen_processor()
     processor.save_pretrained(scratch / "model")
     tiny_qwen_vl(processor).config.save_pretrained(scratch / "model")
