@@ -74,10 +74,10 @@ def main(scratch: Path, rows: int = 10_000) -> None:
             )
 
     start = time.perf_counter()
-    ours(scratch / "rows.jsonl", processor, scratch)
-    middle = time.perf_counter()
     swift(scratch / "rows.jsonl", template)
-    seconds = time.perf_counter() - middle, middle - start
+    middle = time.perf_counter()
+    ours(scratch / "rows.jsonl", processor, scratch)
+    seconds = middle - start, time.perf_counter() - middle
     what = f"{rows:,} image chats, {seconds[0]:.1f} s against {seconds[1]:.1f} s"
     report(what, rows / seconds[0], rows / seconds[1], "rows/s", target=15)
 
