@@ -6,9 +6,9 @@ import os
 
 import lightning
 import torch
+import training_data
 from lightning.pytorch.callbacks import ModelCheckpoint
 from shards import noise, sound, write_dataset
-from training_data import write_training_data
 
 from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, EnergonDataModule, build_data_loader
 
@@ -38,8 +38,8 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def write_data(folder):
-    write_training_data(folder)
+def write_training_data(folder):
+    training_data.write_training_data(folder)
     clips = [{"wav": sound(noise(2, seed=n)), "txt": "x"} for n in range(13)]
     write_dataset(folder / "clips", clips, "audio_text", splits=("train", "val", "test"))
 

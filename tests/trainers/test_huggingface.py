@@ -2,16 +2,8 @@
 
 import numpy as np
 import pytest
-from forked_ranks import RankError, forked_ranks
+from forked_ranks import RankError
 from training_data import keys_of
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("huggingface")
-    with forked_ranks("huggingface_ranks") as run_ranks:
-        run_ranks("write_training_data", folder)
-        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
 
 
 def rows_by_step(results):

@@ -111,7 +111,9 @@ def test_without_a_config_packing_is_allowed_with_a_warning(encoders, caplog):
     assert "no config.json beside the processor" in caplog.text
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="its kernels have other forms")
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="its kernels have other forms"
+)
 def test_qwen3_5_is_exact_with_images_once_its_kernels_honour_our_boundaries(
     encoders, processor, monkeypatch
 ):

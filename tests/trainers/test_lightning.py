@@ -2,19 +2,9 @@
 
 import collections
 
-import pytest
-from forked_ranks import forked_ranks
 from training_data import keys_of
 
 CLIPS = [f"{number:06}" for number in range(13)]
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lightning")
-    with forked_ranks("lightning_ranks") as run_ranks:
-        run_ranks("write_data", folder)
-        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
 
 
 def keys_in(notes, epoch=None):

@@ -1,25 +1,12 @@
 """Megatron-Bridge's own `pretrain()` and steps on our dataset config, with only the GPU stood in for."""
 
 import pytest
-from forked_ranks import RankError, forked_ranks
+from forked_ranks import RankError
 from records import assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
 from training_data import keys_of
 
 DECENTRALIZED = {"use_decentralized_pg": True, "use_gloo_process_groups": False}
 PIPELINE = {"pipeline_model_parallel_size": 2}
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bridge")
-    with forked_ranks("bridge_ranks") as run_ranks:
-        run_ranks("write_training_data", folder)
-        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
-
-
-@pytest.fixture(scope="module")
-def alone(run):
-    return run("losses_alone")[0]
 
 
 @pytest.mark.parametrize(

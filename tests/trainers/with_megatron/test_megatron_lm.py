@@ -4,26 +4,13 @@ import collections
 import os
 
 import pytest
-from forked_ranks import RankError, forked_ranks
+from forked_ranks import RankError
 from records import assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
 from training_data import keys_of
 
 CHATS = "--data-path chats --global-batch-size 4"
 VALIDATED = "--train-data-path chats --valid-data-path held_out --global-batch-size 4"
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("megatron_lm")
-    with forked_ranks("megatron_lm_ranks") as run_ranks:
-        run_ranks("write_training_data", folder)
-        yield lambda name, *arguments, **options: run_ranks(name, folder, *arguments, **options)
-
-
-@pytest.fixture(scope="module")
-def alone(run):
-    return run("losses_alone")[0]
 
 
 @pytest.mark.parametrize(
