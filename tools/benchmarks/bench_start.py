@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 from bench_data import AROUND_VGA, chats, photographs
 from benchmarking import report
 from chat_models import qwen_processor
@@ -52,16 +51,17 @@ def main(scratch: Path, rows: int = 10_000) -> None:
     from swift.template import get_template
     from tiny_models import tiny_qwen_vl
 
-    torch.set_num_threads(1)  # as under torchrun; with more, the processes that ms-swift forks hang
     processor = qwen_processor()
     processor.save_pretrained(scratch / "model")
-    tiny_qwen_vl(processor).config.save_pretrained(scratch / "model")
+    model = tiny_qwen_vl(processor)
+    model.config.save_pretrained(scratch / "model")
     template = get_template(
         get_processor(str(scratch / "model"), model_type="qwen2_5_vl"),
         template_type="qwen2_5_vl",
         max_length=ROW_TOKENS,
     )
     template.set_mode("train")
+    template.dummy_model = model  # for its positions
     for number, photo in enumerate(photographs(AROUND_VGA, 200)):
         (scratch / f"{number}.jpg").write_bytes(photo)
     with open(scratch / "rows.jsonl", "w") as file:
@@ -83,5 +83,9 @@ def main(scratch: Path, rows: int = 10_000) -> None:
 
 
 if __name__ == "__main__":
+    if (
+        os.environ.get("OMP_NUM_THREADS") != "1"
+    ):  # as under torchrun; otherwise ms-swift's forked processes hang
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"OMP_NUM_THREADS": "1"})
     with tempfile.TemporaryDirectory() as folder:
         main(Path(folder), *map(int, sys.argv[1:]))
