@@ -27,9 +27,19 @@ class ChatTokenizer:
         self._splits = splits
         self._splitter = Splitter(template, splits=splits) if template.has_chats else None
         self._media_ids = list(template.media_tokens.values())
+        self._thinking: ChatTokenizer | None = None
 
     def with_variables(self, variables: dict[str, Any]) -> "ChatTokenizer":
         return ChatTokenizer(self.template.with_variables(variables), self._family, splits=self._splits)
+
+    def with_one_prompt_for(self, turns: list[Turn]) -> "ChatTokenizer":
+        """Judged answers must share their prompt, so if one turn needs thinking switched on, all get that."""
+        if self._splitter and self._splits:
+            for turn in turns:
+                if turn.is_trained and (switch := self._splitter.replier.switch_for(turn)):
+                    self._thinking = self._thinking or self.with_variables(switch)
+                    return self._thinking
+        return self
 
     def sequences(
         self, turns: list[Turn], tools: Tools, media: list[MediaItem], max_tokens: int, *, truncate: bool

@@ -102,10 +102,11 @@ class ItemMaker:
         judged = [(conversation.turns, conversation.label is not False)]
         if conversation.rejected:
             judged.append((conversation.rejected_turns, False))
-        answers = []
+        answer_turns = conversation.turns[conversation.answer_start :] + conversation.rejected
+        chats, answers = self._chats.with_one_prompt_for(answer_turns), []
         for turns, label in judged:
             turns = self._grounded(_answer_only(turns, conversation), example)
-            answers.append(self._chats.answer(turns, conversation.tools, example.media))
+            answers.append(chats.answer(turns, conversation.tools, example.media))
             answers[-1].label = label
         return answers
 

@@ -293,3 +293,16 @@ def test_what_each_task_takes_and_counts():
     assert taken("unpaired") == ([*both, ("Good", True), ("Bad", False)], {"no_label": 2})
     with pytest.raises(UserError, match="the flat layout has no place for judged answers"):
         ChatMLTaskEncoder(tokenizer, seq_length=256, task="preference", layout="flat")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "deepseekv3_v5", "gemma4_v8", "qwen3"])
+@pytest.mark.parametrize("reasoning", [("Hm.", None), (None, "Hm.")])
+def test_a_pair_has_one_prompt_though_only_one_answer_reasons(name, reasoning):
+    chat = pair(("Why?",), "Because", "So")
+    chat.turns[-1].reasoning, chat.rejected[0].reasoning = reasoning
+    encoder = ChatMLTaskEncoder(family_tokenizer(name), seq_length=512, task="preference")
+    [item] = sequences(encoder, stored(chat))
+    chosen, rejected = (one.ids[~one.trained].tolist() for one in item.sequences)
+    assert chosen == rejected
+    for one, thought in zip(item.sequences, reasoning, strict=True):
+        assert ("Hm." in encoder.tokenizer.decode(one.ids[one.trained])) == bool(thought)

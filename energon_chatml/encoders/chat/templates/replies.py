@@ -41,12 +41,17 @@ class Replier:
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._marks = template, template.thought_marks
         self._render = template.traits.render
-        self._thinking_render = _with_thinking_on(self._render, self._marks)
+        self._switch = _thinking_switch(self._render, self._marks)
+        self._thinking_render = dataclasses.replace(
+            self._render, options={**self._render.options, **self._switch}
+        )
+
+    def switch_for(self, turn: Turn) -> dict[str, bool]:
+        """The variable that must be set for the prompt to allow this turn's reasoning, if there is one."""
+        return self._switch if self._switch and self._marks and self._marks.set_apart(turn).reasoning else {}
 
     def reply(self, history: list[Turn], turn: Turn, tools: Tools) -> Reply:
-        marks, render = self._marks, self._render
-        if marks and self._thinking_render and marks.set_apart(turn).reasoning:
-            render = self._thinking_render
+        marks, render = self._marks, self._thinking_render if self.switch_for(turn) else self._render
         rendered = self._rendered(render, history, turn, tools)
         if marks is None or self._follows_prompt(turn, rendered):
             return self._as_rendered(turn, rendered)
@@ -130,14 +135,14 @@ class Replier:
         return _Rendered(prompt, prefill, body[: ends[-1]], body[ends[-1] :])
 
 
-def _with_thinking_on(render: Renderer, marks: ThoughtMarks | None) -> Renderer | None:
-    """The renderer for turns with reasoning, where the template has that off and the user didn't choose."""
+def _thinking_switch(render: Renderer, marks: ThoughtMarks | None) -> dict[str, bool]:
+    """The variable that turns reasoning on, where the template has that off and the user didn't choose."""
     if marks is None or not render.options.keys().isdisjoint(_THINKING_SWITCHES):
-        return None
+        return {}
     if marks.closing not in marks.prefill_of(render([ASK], prompt=True)):
-        return None
+        return {}
     switches = [switch for switch in _THINKING_SWITCHES if re.search(rf"\b{switch}\b", render.source)]
-    return dataclasses.replace(render, options={**render.options, switches[0]: True}) if switches else None
+    return dict.fromkeys(switches[:1], True)
 
 
 def _with_thought(marks: ThoughtMarks, reasoning: str | None, rendered: _Rendered) -> str:

@@ -41,7 +41,7 @@ class Splitter:
 
     def __init__(self, template: ChatTemplate, *, splits: bool) -> None:
         self._template, self._splits = template, splits
-        self._replier = Replier(template)
+        self.replier = Replier(template)
         self._prompt_ends = [opener + template.traits.prefill for opener in sorted(template.traits.openers)]
         #: The transcript of the made-up chat of each shape, or None if one rendering won't do.
         self._trials: dict[str, Transcript | None] = {}
@@ -74,7 +74,7 @@ class Splitter:
         for index, span in zip(indexes, template.find_answers(text, len(indexes)), strict=True):
             if turns[index].weight > 0:
                 answers[index] = span
-                is_whole = is_whole and self._replier.shows(turns[index], text[span[0] : span[1]])
+                is_whole = is_whole and self.replier.shows(turns[index], text[span[0] : span[1]])
         return Transcript(text, answers, None, is_whole)
 
     def _starts_as_at_inference(self, whole: Transcript) -> bool:
@@ -117,7 +117,7 @@ class Splitter:
             if turn.role == "user":  # this exchange may fit again, without the reasoning of the last
                 overflows = False
             elif turn.is_trained and not overflows:
-                reply = self._replier.reply(turns[:index], turn, tools)
+                reply = self.replier.reply(turns[:index], turn, tools)
                 yield index, reply
                 if max_tokens and len(reply.prompt) > max_tokens:
                     overflows = len(self._template.tokenizer.encode(reply.prompt)) > max_tokens
