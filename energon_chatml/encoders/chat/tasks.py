@@ -103,6 +103,11 @@ class ItemMaker:
         if conversation.rejected:
             judged.append((conversation.rejected_turns, False))
         answer_turns = conversation.turns[conversation.answer_start :] + conversation.rejected
+        if any(turn.media for turn in answer_turns):  # truncation, and KTO's swapped answers, would part them
+            raise DataError(
+                "media_in_answer",
+                "the judged answer, or a tool result within it, holds media. Move them to a user turn.",
+            )
         chats, answers = self._chats.with_one_prompt_for(answer_turns), []
         for turns, label in judged:
             turns = self._grounded(_answer_only(turns, conversation), example)

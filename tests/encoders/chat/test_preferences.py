@@ -306,3 +306,10 @@ def test_a_pair_has_one_prompt_though_only_one_answer_reasons(name, reasoning):
     assert chosen == rejected
     for one, thought in zip(item.sequences, reasoning, strict=True):
         assert ("Hm." in encoder.tokenizer.decode(one.ids[one.trained])) == bool(thought)
+
+
+def test_a_judged_answer_with_media_is_counted():
+    encoder = ChatMLTaskEncoder(small_processor("qwen2_5_vl"), seq_length=512, task="unpaired", layout="hf")
+    chat = [*turns("Click it.", "Clicking."), Turn("tool", [Media.IMAGE]), Turn("assistant", ["Done."])]
+    assert not sequences(encoder, stored(Conversation(chat, label=True), IMAGES[:1]))
+    assert encoder.counts == {"media_in_answer": 1}
