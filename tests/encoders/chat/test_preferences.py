@@ -17,8 +17,9 @@ from shards import jpeg, messages, opened, write_dataset
 from tiny_models import tiny_language_model, tiny_qwen_vl
 from torch.nn.functional import logsigmoid
 
-from energon_chatml import ChatMLTaskEncoder, Conversation, Turn, build_data_loader
+from energon_chatml import ChatMLTaskEncoder, Conversation, Layout, Turn, build_data_loader
 from energon_chatml.conversation import Media
+from energon_chatml.encoders.chat.layouts.rows import as_batch
 from energon_chatml.errors import UserError
 from energon_chatml.media.images import Picture
 from energon_chatml.preferences import add_reference_scores, answer_keys, answer_logps, mismatched
@@ -313,3 +314,15 @@ def test_a_judged_answer_with_media_is_counted():
     chat = [*turns("Click it.", "Clicking."), Turn("tool", [Media.IMAGE]), Turn("assistant", ["Done."])]
     assert not sequences(encoder, stored(Conversation(chat, label=True), IMAGES[:1]))
     assert encoder.counts == {"media_in_answer": 1}
+
+
+def test_a_layout_of_ones_own_gets_the_fields_of_answers():
+    class Plain(Layout):
+        name = "plain"
+
+        def batch(self, rows, packed):
+            return as_batch(x=rows.inputs)
+
+    encoder = ChatMLTaskEncoder(family_tokenizer("qwen2_5"), seq_length=256, task="preference", layout=Plain())
+    batch = padded(encoder, stored(pair(("Why?",), "Because", "So")))
+    assert batch["completion_mask"].shape == batch["x"].shape and batch["label"].tolist() == [True, False]

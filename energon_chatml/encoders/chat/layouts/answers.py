@@ -72,7 +72,7 @@ def _add_answer_fields(batch: Batch, rows: Rows, layout: Layout, *, packed: bool
             ends.append(0)
     if not any(answers) and len(answers) < 2:
         answers, ends = [None, None], [0, 0]
-    shape = next(batch[name].shape for name in _NAMES_OF_IDS if name in batch)
+    shape = next((batch[name].shape for name in _NAMES_OF_IDS if name in batch), rows.inputs.shape)
     fields = as_batch(
         completion_mask=rows.trained.astype(np.int64).reshape(shape),
         answer_index=answer_index.reshape(shape),
