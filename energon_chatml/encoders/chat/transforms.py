@@ -41,6 +41,8 @@ def transformed(example: Example, transforms: Sequence[Transform], origin: Origi
             item if isinstance(item, Video | Recording) else as_picture(item) for item in example.media
         ]
         _check(example, _name(transform))
+        if example.conversation.label is not None:  # such as 0, or numpy's False
+            example.conversation.label = bool(example.conversation.label)
     return example
 
 
@@ -52,6 +54,11 @@ def _check(example: Example, transform_name: str) -> None:
             f"After the transform {transform_name}, the conversation has places for "
             f"{[kind.value for kind in places]} but example.media holds {[kind.value for kind in kinds]}. "
             "Change both alike."
+        )
+    if conversation.label not in (None, True, False):
+        raise UserError(
+            f"After the transform {transform_name}, the label is {conversation.label!r}. "
+            "It must be True for a good answer, False for a bad one, or None."
         )
     for turn in conversation.turns + conversation.rejected:
         if turn.role not in _ROLES or not isinstance(turn.parts, list) or not turn.weight >= 0:

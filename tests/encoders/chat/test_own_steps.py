@@ -227,3 +227,24 @@ def test_an_option_set_before_the_encoder_is_built_is_refused_too():
 
     with pytest.raises(UserError, match="Setting transforms as an attribute"):
         Early(family_tokenizer("qwen3"))
+
+
+def labelling_encoder(label, task):
+    def set_label(example, rng):
+        example.conversation.label = label
+        return example
+
+    return ChatMLTaskEncoder(family_tokenizer("qwen2_5"), seq_length=256, task=task, transforms=[set_label])
+
+
+@pytest.mark.parametrize("label", [0, np.False_])
+def test_a_bad_label_from_a_transform_is_bad_whatever_its_type(label):
+    sample = stored(Conversation(turns("q", "a")))
+    assert sequences(labelling_encoder(label, "unpaired"), sample)[0].label is False
+    assert not sequences(labelling_encoder(label, "sft"), sample)
+
+
+@pytest.mark.parametrize("label", ["bad", -1, 0.2])
+def test_a_label_that_is_neither_good_nor_bad_is_refused(label):
+    with pytest.raises(UserError, match="must be True for a good answer"):
+        labelling_encoder(label, "unpaired").items_of(stored(Conversation(turns("q", "a"))))
