@@ -263,3 +263,12 @@ def test_one_rendering_gives_what_turn_by_turn_gives_on_random_chats(name):
             assert splitter(turns, tools) == splitter._turn_by_turn(turns, tools, None), shape
             compared += 1
     assert compared >= 10
+
+
+@pytest.mark.parametrize("answer", [" \nYes", "\t\nYes", "  \n\nYes", " Yes"])
+def test_leading_space_never_merges_with_the_prompt(answer):
+    tokenizer = qwen_chat_tokenizer()
+    [sequence] = sequences(ChatMLTaskEncoder(tokenizer, seq_length=99), sample(messages("Well?", answer)))
+    prompt = tokenizer.apply_chat_template(messages("Well?"), add_generation_prompt=True)["input_ids"]
+    [(before, run)] = trained_runs([sequence])
+    assert before == prompt and tokenizer.decode(run) == f"{answer}<|im_end|>"

@@ -86,7 +86,9 @@ class Splitter:
                     break
             else:
                 return False
-            if self._template.aligner.would_merge(prompt_end, text[start]):
+            # A space merges with the prompt's newline only if another newline follows it.
+            end = start + (_CHARACTERS_AROUND_A_CUT if text[start].isspace() else 1)
+            if self._template.aligner.would_merge(prompt_end, text[start:end]):
                 return False
         return True
 
