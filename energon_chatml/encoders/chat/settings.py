@@ -57,12 +57,11 @@ class DatasetSettings:
                 raise UserError(f"{name} is set, but this processor or layout takes no video. Remove it.")
         if self.system is not None and "a system turn" not in template.traits.renders:
             raise UserError("system is set, but the chat template doesn't render a system turn. Remove it.")
-        for variable in self.template_kwargs or ():
-            if variable not in template.traits.render.source:
-                raise UserError(
-                    f"template_kwargs has {variable!r}, which the chat template never reads. "
-                    "Check its spelling, or remove it."
-                )
+        if self.template_kwargs and (unread := template.traits.render.never_reads(self.template_kwargs)):
+            raise UserError(
+                f"template_kwargs has {unread[0]!r}, which the chat template never reads. "
+                "Check its spelling, or remove it."
+            )
 
     def apply(self, example: Example, family: ModelFamily) -> None:
         conversation = example.conversation

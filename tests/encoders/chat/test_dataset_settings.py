@@ -143,3 +143,13 @@ def test_a_document_trains_all_its_text_once_and_never_parts_an_image(family, se
     assert not any(encoder.is_media(one.ids[[0, -1]]).any() for one in found)
     with torch.no_grad():  # the model raises if its tokens and its images don't match
         assert tiny_model(family)(**padded(encoder, sample)).loss.isfinite()
+
+
+def test_a_variable_that_is_only_part_of_the_templates_own_is_not_ignored(caplog):
+    tokenizer = family_tokenizer("qwen3")
+    encoder = ChatMLTaskEncoder(tokenizer, seq_length=99, template_kwargs={"enable_thinking": False})
+    assert not caplog.text
+    with pytest.raises(UserError, match="'thinking', which the chat template never reads"):
+        encoder.length_settings({"template_kwargs": {"thinking": False}})
+    encoder.replace(template_kwargs={"thinking": False})
+    assert "'thinking', which the chat template never reads" in caplog.text

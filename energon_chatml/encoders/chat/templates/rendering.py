@@ -2,10 +2,13 @@
 
 import functools
 import json
+import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import jinja2.nodes
 
 from ....conversation import Turn
 from ....errors import DataError
@@ -15,6 +18,7 @@ Tools = list[dict[str, Any]]
 
 _STOCK_MODULES = ("transformers.tokenization_utils_base", "transformers.processing_utils")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_logger = logging.getLogger("energon_chatml")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,14 @@ class Renderer:
         template = self.owner.chat_template
         return template if isinstance(template, str) else "\n".join(template.values())
 
+    def never_reads(self, variables: Iterable[str]) -> list[str]:
+        """Those of `variables` that the template doesn't use. A message's field of that name is no use."""
+        if not (variables := list(variables)):
+            return []
+        names = _sandbox_of(self.source).parse(self.source).find_all(jinja2.nodes.Name)
+        read = {name.name for name in names if name.ctx == "load"}
+        return [variable for variable in variables if variable not in read]
+
     @functools.cached_property
     def _variables(self) -> dict[str, Any] | None:
         """What `apply_chat_template` gives the template beside the chat, or None if it must be called.
@@ -82,16 +94,24 @@ def find_renderer(processor: Any, options: dict[str, Any]) -> Renderer | None:
     """A renderer with the processor's template, or else its tokenizer's."""
     for owner in (processor, getattr(processor, "tokenizer", None)):
         if getattr(owner, "chat_template", None):
-            return Renderer(owner, options)
+            render = Renderer(owner, options)
+            # It is no error, since a program may well pass the same variables to several models.
+            for variable in render.never_reads(options):
+                _logger.warning("template_kwargs has %r, which the chat template never reads.", variable)
+            return render
     return None
+
+
+def _sandbox_of(source: str) -> Any:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source).environment
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(source: str) -> Callable[..., str]:
     """The template in transformers' own sandbox, which gives the same answers here, only sooner."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    sandbox = _compile_jinja_template(source).environment.overlay()
+    sandbox = _sandbox_of(source).overlay()
     checked_getattr, is_safe = sandbox.getattr, sandbox.is_safe_attribute
     verdicts: dict[tuple[type, str], bool] = {}
 
