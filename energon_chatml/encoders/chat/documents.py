@@ -44,14 +44,14 @@ class DocumentTokenizer:
         items, pieces = iter(media), [_Piece(self._start)]
         for part in [*self._tokenizer.escape_turn(Turn("assistant", parts)).parts, None]:
             if isinstance(part, Media):
-                item, placeholder = next(items), self._placeholder(part)
-                ids = self._chats.expanded(placeholder, [item], [])[0]
+                item = next(items)
+                ids, _, context = self._chats.expanded(self._placeholder(part), [item], [])
                 # One more token must fit after it, since some layouts take no input from the last.
                 if pieces[-1].length + len(ids) + 1 > max_tokens:
                     pieces.append(pieces[-1].next_piece(self._end))
                 if pieces[-1].length + len(ids) + 1 > max_tokens:
                     raise too_long(f"one {part.value} has {len(ids):,} tokens where {max_tokens - 2:,} fit")
-                pieces[-1].add_media(ids, item, placeholder)
+                pieces[-1].add_media(ids, item, context)
                 continue
             ids = self._end if part is None else self._tokenizer.encode(part)
             while len(ids):
@@ -60,7 +60,7 @@ class DocumentTokenizer:
                 room = max_tokens - pieces[-1].length
                 pieces[-1].add(ids[:room], trained=True)
                 ids = ids[room:]
-        return [piece.sequence(self._family) for piece in pieces if piece.length > 1]
+        return [piece.sequence() for piece in pieces if piece.length > 1]
 
     @property
     def _end(self) -> np.ndarray:
@@ -94,7 +94,7 @@ class _Piece:
         self._ids: list[np.ndarray] = []
         self._trained: list[bool] = []
         self._media: list[MediaItem] = []
-        self._placeholders: list[str] = []
+        self._contexts: list[str] = []
         self.add(start, trained=True)
 
     def add(self, ids: np.ndarray, *, trained: bool) -> None:
@@ -102,10 +102,10 @@ class _Piece:
         self._trained.append(trained)
         self.length += len(ids)
 
-    def add_media(self, ids: np.ndarray, item: MediaItem, placeholder: str) -> None:
+    def add_media(self, ids: np.ndarray, item: MediaItem, context: str) -> None:
         self.add(ids, trained=False)
         self._media.append(item)
-        self._placeholders.append(placeholder)
+        self._contexts.append(context)
 
     def next_piece(self, end: np.ndarray) -> "_Piece":
         """A piece that starts with this one's last token, which must not be that of an image."""
@@ -113,8 +113,7 @@ class _Piece:
             self.add(end, trained=False)
         return _Piece(self._ids[-1][-1:])
 
-    def sequence(self, family: ModelFamily) -> TokenSequence:
-        context = family.expand(" ".join(self._placeholders), self._media).context if self._media else ""
+    def sequence(self) -> TokenSequence:
         trained = np.repeat(self._trained, list(map(len, self._ids)))
         ids = np.concatenate(self._ids)
-        return TokenSequence(ids=ids, trained=trained, media=self._media, media_context=context)
+        return TokenSequence(ids=ids, trained=trained, media=self._media, media_context=self._contexts)

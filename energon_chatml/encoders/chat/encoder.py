@@ -18,7 +18,7 @@ from ..items import Origin, Size
 from ..packing import PackingEncoder
 from ..pretrained import model_config, pretrained
 from .chats import ChatTokenizer
-from .example import Example, read_sample
+from .example import Example, MediaItem, read_sample
 from .families import ModelFamily, find_family, media_tokens
 from .layouts import LAYOUTS, Layout
 from .layouts.answers import collate_answers
@@ -249,7 +249,7 @@ class ChatMLTaskEncoder(PackingEncoder):
                 if seed is None or not self._augment
                 else augmented(first.media, self._augment, seed)
             )
-            changes["decoded"] = self.family.decode(media, first.media_context)
+            changes["decoded"] = self._decode_media(media, first.media_context)
         if isinstance(item, Pair):
             chosen, rejected = (dataclasses.replace(sequence, **changes) for sequence in item.sequences)
             return dataclasses.replace(item, chosen=chosen, rejected=rejected)
@@ -275,6 +275,12 @@ class ChatMLTaskEncoder(PackingEncoder):
         if isinstance(moved, dict):
             self.family.finish(moved["visual_inputs"].__dict__ if moved.get("visual_inputs") else moved)
         return moved
+
+    def _decode_media(self, media: list[MediaItem], context: str | list[str]) -> list[Any]:
+        if isinstance(context, str):
+            return [self.family.decode(media, context)]
+        # A document's items are measured one by one, and some processors size several together otherwise.
+        return [self.family.decode([item], own) for item, own in zip(media, context, strict=True)]
 
     def _make_dummy(self) -> TokenSequence:
         if Media.IMAGE not in self.family.placeholders:

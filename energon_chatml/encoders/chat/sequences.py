@@ -1,5 +1,6 @@
 """What the chat encoder makes of a sample: token sequences, alone or as a preference pair."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +22,10 @@ class TokenSequence(Item):
     #: How much each target counts, as float32. None if each counts 1.
     weights: np.ndarray | None = None
     media: list[MediaItem] = field(default_factory=list)
-    media_context: str = ""
-    #: What the model family made of `media`, once the sequence has its place in a batch.
-    decoded: Any = None
+    #: What the family's `decode` needs beside the media. A document has a list, with an entry for each item.
+    media_context: str | list[str] = ""
+    #: What each call of `decode` gave, once the sequence has its place in a batch.
+    decoded: Sequence[Any] = ()
     #: Whether the answer is a good or chosen one. None under task="sft".
     label: bool | None = None
     #: Set with `decoded`, under the other tasks. Both answers of a pair have the same.

@@ -4,12 +4,13 @@ import pickle
 
 import pytest
 import torch
+import transformers
 import yaml
 from chat_models import family_tokenizer
 from encoded import padded, sequences, stored, trained_texts, turns
 from family_models import tiny_model
 from family_processors import small_processor
-from shards import jpeg, noise, sound, write_dataset
+from shards import jpeg, noise, opened, sound, write_dataset
 
 from energon_chatml import ChatMLTaskEncoder, Conversation, Turn, build_data_loader
 from energon_chatml.conversation import Media
@@ -153,3 +154,23 @@ def test_a_variable_that_is_only_part_of_the_templates_own_is_not_ignored(caplog
         encoder.length_settings({"template_kwargs": {"thinking": False}})
     encoder.replace(template_kwargs={"thinking": False})
     assert "'thinking', which the chat template never reads" in caplog.text
+
+
+def test_a_documents_pixels_match_its_tokens_where_several_images_get_fewer_tiles():
+    tokenizer = family_tokenizer("qwen2_5_vl")
+    tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
+    processor = transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(),
+        tokenizer,
+        transformers.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=729,
+        chat_template=tokenizer.chat_template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>"),
+    )
+    image = jpeg(400, 500)
+    document = Conversation(document=["a", Media.IMAGE, "b", Media.IMAGE, "c"])
+    batch = padded(ChatMLTaskEncoder(processor, seq_length=8192, layout="hf"), stored(document, [image] * 2))
+    alone = processor(text=["<image>"], images=[[opened(image)]], return_tensors="pt")
+    is_image = [(one["input_ids"] == processor.image_token_id).sum() for one in (batch, alone)]
+    assert is_image[0] == 2 * is_image[1]
+    for name in alone.keys() - {"input_ids", "attention_mask"}:
+        assert torch.equal(batch[name], torch.cat([torch.as_tensor(alone[name])] * 2)), name

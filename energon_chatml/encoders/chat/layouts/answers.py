@@ -94,11 +94,11 @@ def _mismatched(rows: Rows, max_tokens: int) -> SequenceRows:
 
     def mismatched(sequence: TokenSequence) -> TokenSequence:
         if sequence.label is None:
-            return dataclasses.replace(sequence, decoded=None)
+            return dataclasses.replace(sequence, decoded=())
         other = next(others)
         prompt, answer = slice(sequence.trained.argmax()), slice(other.trained.argmax(), None)
         ids = np.concatenate([sequence.ids[prompt], other.ids[answer]])[:max_tokens]
         trained = np.concatenate([sequence.trained[prompt], other.trained[answer]])[:max_tokens]
-        return dataclasses.replace(sequence, ids=ids, trained=trained, decoded=None)  # the media are shared
+        return dataclasses.replace(sequence, ids=ids, trained=trained, decoded=())  # the media are shared
 
     return [[mismatched(sequence) for _, sequence in row] for row in rows.placed]

@@ -89,7 +89,7 @@ class Rows:
         return mask
 
     def media(self, *, keep_empty: bool) -> dict[str, torch.Tensor]:
-        decoded = [sequence.decoded for _, _, sequence in self._with_media if sequence.decoded is not None]
+        decoded = [entry for _, _, sequence in self._with_media for entry in sequence.decoded]
         tensors = self._family.collate(decoded)
         return {name: tensor for name, tensor in tensors.items() if keep_empty or len(tensor)}
 
