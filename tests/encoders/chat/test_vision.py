@@ -239,3 +239,9 @@ def test_an_audio_processor_through_the_general_path():
     )
     for name, value in expected.items():
         assert torch.equal(ours[name], value), name
+
+    # The processor would cut this clip at 30 s, and the whole answer would still be trained.
+    encoder = ChatMLTaskEncoder(processor, seq_length=1024, layout="hf")
+    assert sequences(encoder, sample(turns, audios=[sound(noise(30))]))
+    assert not sequences(encoder, sample(turns, audios=[sound(noise(31))]))
+    assert encoder.counts == {"audio_too_long": 1}

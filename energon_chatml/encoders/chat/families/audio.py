@@ -42,11 +42,7 @@ class AudioFeatures:
                 "Remove it.",
             )
         if self._longest and length > self._longest:
-            raise DataError(
-                "audio_too_long",
-                f"the clip lasts {recording.seconds:.1f} s, and the model hears "
-                f"{self._longest / self._rate:g} s at most. Cut it into clips.",
-            )
+            raise clip_too_long(recording, self._longest / self._rate)
         return length
 
     def extract(self, clips: list[Recording]) -> dict[str, torch.Tensor]:
@@ -88,6 +84,14 @@ class FullLengthWhisperFeatures(AudioFeatures):
         hop = self._extractor.hop_length
         length = (max(map(len, waveforms)) + 2 * self._extractor.n_fft) // hop * hop
         return super()._extract(waveforms, max_length=min(length, self._extractor.n_samples))
+
+
+def clip_too_long(recording: Recording, most_seconds: float) -> DataError:
+    return DataError(
+        "audio_too_long",
+        f"the clip lasts {recording.seconds:.1f} s, and the model hears {most_seconds:g} s at most. "
+        "Cut it into clips.",
+    )
 
 
 def windows(frames: int, size: int) -> list[int]:

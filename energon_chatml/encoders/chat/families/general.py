@@ -21,6 +21,7 @@ from ..example import MediaItem, Video
 from ..templates.probing import any_of
 from ..templates.template import ChatTemplate
 from . import processors
+from .audio import clip_too_long
 from .base import Expansion, FamilyOptions, ModelFamily, kind_of
 from .tensors import concatenate_padded
 
@@ -55,6 +56,7 @@ class GeneralFamily(ModelFamily):
         self._prompts = {kind: self._prompt(rendered[kind]) for kind in self.placeholders}
         for kind in self.placeholders:
             self._learn_from_probe(kind, template)
+        self._most_seconds = self._find_most_seconds() if Media.AUDIO in self.placeholders else math.inf
         self._settings = processors.describe(
             processor, processors.configured_parts(processor, self.placeholders)
         )
@@ -69,6 +71,9 @@ class GeneralFamily(ModelFamily):
         return self._patch_counts.get(shapes, [])
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
+        for item in media:
+            if isinstance(item, Recording) and item.seconds > self._most_seconds:
+                raise clip_too_long(item, self._most_seconds)
         prompt = self._prompt(text)
         pieces = iter(self._expanded(prompt, media).split(self._separator)[1:])
         return Expansion(self._runs.sub(lambda _: next(pieces), text), context=prompt)
@@ -139,12 +144,22 @@ class GeneralFamily(ModelFamily):
         ids = output["input_ids"][0].tolist()
         return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
+    def _find_most_seconds(self) -> float:
+        """Whisper's extractor cuts a clip at its `chunk_length`, unless the processor parts the clip first."""
+        if not (seconds := getattr(processors.extractor_of(self.processor), "chunk_length", None)):
+            return math.inf
+        try:
+            whole, double = (self._expanded(self._prompts[Media.AUDIO], [_silence(n * seconds)]) for n in (1, 2))
+        except DataError:  # it says so itself
+            return math.inf
+        return seconds if whole == double else math.inf
+
     def _learn_from_probe(self, kind: Media, template: ChatTemplate) -> None:
         picture = Picture.open(np.zeros((96, 128, 3), np.uint8))
         item: MediaItem = {
             Media.IMAGE: picture,
             Media.VIDEO: Video([picture] * 4, [0, 0.5, 1, 1.5]),
-            Media.AUDIO: Recording(np.zeros((16000, 1), np.float32), 16000, 16000),
+            Media.AUDIO: _silence(1),
         }[kind]  # type: ignore[assignment]
         name, prompt = self._name, self._prompts[kind]
         try:
@@ -178,6 +193,11 @@ class GeneralFamily(ModelFamily):
         self._takes_meta_tensors &= agrees
         self._expansions.clear()
         self._patch_counts.clear()
+
+
+def _silence(seconds: float) -> Recording:
+    samples = round(16000 * seconds)
+    return Recording(np.zeros((samples, 1), np.float32), 16000, samples)
 
 
 def _shape(item: MediaItem) -> tuple[Any, ...]:

@@ -72,9 +72,12 @@ def blank_of(processor: Any, item: MediaItem, *, shape_only: bool = False) -> An
     return Image.new("RGB", (item.width, item.height))
 
 
+def extractor_of(processor: Any) -> Any:
+    return getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", None)
+
+
 def sampling_rate_of(processor: Any) -> int:
-    extractor = getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", None)
-    return getattr(extractor, "sampling_rate", 16000)
+    return getattr(extractor_of(processor), "sampling_rate", 16000)
 
 
 def waveform_length(processor: Any, recording: Recording) -> int:
