@@ -164,7 +164,9 @@ def test_a_documents_pixels_match_its_tokens_where_several_images_get_fewer_tile
         tokenizer,
         transformers.LlavaOnevisionVideoProcessor(),
         num_image_tokens=729,
-        chat_template=tokenizer.chat_template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>"),
+        chat_template=tokenizer.chat_template.replace(
+            "<|vision_start|><|image_pad|><|vision_end|>", "<image>"
+        ),
     )
     image = jpeg(400, 500)
     document = Conversation(document=["a", Media.IMAGE, "b", Media.IMAGE, "c"])

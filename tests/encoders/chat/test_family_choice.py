@@ -11,13 +11,13 @@ import pytest
 import skimage.data
 import torch
 import transformers
-from encoded import packed, padded, sample, sequences
+from encoded import packed, padded, sample, sequences, stored, turns
 from family_processors import FAMILIES, build_processor, small_processor
 from PIL import Image
 from shards import jpeg, messages, noise, opened, picture, saved, sound
 
 from energon_chatml import ChatMLTaskEncoder
-from energon_chatml.conversation import Box
+from energon_chatml.conversation import Box, Conversation, Media
 from energon_chatml.encoders.chat.example import Video
 from energon_chatml.encoders.chat.families import media_tokens
 from energon_chatml.encoders.chat.families.float_resize import normalized_and_resized
@@ -252,3 +252,14 @@ def test_the_float_resize_equals_torchs():
             normalized_and_resized(pixels, normalization, tuple(size)), expected, atol=1e-5, rtol=0
         )
     assert normalized_and_resized(pixels.to("meta"), normalization, (16, 32)).shape == (3, 16, 32)
+
+
+def test_a_grid_family_needs_no_video_processor():
+    processor = small_processor("qwen2_vl")
+    with_video = encoder_for(processor)
+    processor = copy.copy(processor)
+    processor.video_processor = None
+    encoder = encoder_for(processor, family=type(with_video.family))
+    assert list(encoder.family.placeholders) == [Media.IMAGE]
+    one = stored(Conversation(turns([Media.IMAGE], "a")), [jpeg()])
+    assert torch.equal(padded(encoder, one)["pixel_values"], padded(with_video, one)["pixel_values"])

@@ -323,6 +323,8 @@ def test_a_layout_of_ones_own_gets_the_fields_of_answers():
         def batch(self, rows, packed):
             return as_batch(x=rows.inputs)
 
-    encoder = ChatMLTaskEncoder(family_tokenizer("qwen2_5"), seq_length=256, task="preference", layout=Plain())
+    encoder = ChatMLTaskEncoder(
+        family_tokenizer("qwen2_5"), seq_length=256, task="preference", layout=Plain()
+    )
     batch = padded(encoder, stored(pair(("Why?",), "Because", "So")))
     assert batch["completion_mask"].shape == batch["x"].shape and batch["label"].tolist() == [True, False]

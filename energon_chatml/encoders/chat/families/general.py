@@ -145,11 +145,13 @@ class GeneralFamily(ModelFamily):
         return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def _find_most_seconds(self) -> float:
-        """Whisper's extractor cuts a clip at its `chunk_length`, unless the processor parts the clip first."""
+        """Whisper's extractor cuts a clip at its `chunk_length`, unless the processor parts it first."""
         if not (seconds := getattr(processors.extractor_of(self.processor), "chunk_length", None)):
             return math.inf
         try:
-            whole, double = (self._expanded(self._prompts[Media.AUDIO], [_silence(n * seconds)]) for n in (1, 2))
+            whole, double = (
+                self._expanded(self._prompts[Media.AUDIO], [_silence(n * seconds)]) for n in (1, 2)
+            )
         except DataError:  # it says so itself
             return math.inf
         return seconds if whole == double else math.inf

@@ -33,14 +33,15 @@ class GridFamily(TunedFamily):
         super().__init__(processor, template, options)
         images = self.parts[Media.IMAGE]
         self.patch, self.merge = images.patch_size, images.merge_size
-        #: The frames in one step of a video.
-        self.step_frames = self.parts[Media.VIDEO].temporal_patch_size
+        #: The frames in one step of a video. An image is repeated to fill one.
+        self.step_frames = getattr(self.parts.get(Media.VIDEO, images), "temporal_patch_size", 1)
         self.tensors = {
             item_type: self.patch_tensor(name, kind, PixelSettings(self.parts[kind], options.reduces_jpegs))
             for item_type, kind, name in (
                 (Picture, Media.IMAGE, "pixel_values"),
                 (Video, Media.VIDEO, "pixel_values_videos"),
             )
+            if kind in self.parts
         }
 
     def fit_image(self, size: Size, budget: PixelBudget) -> Fit:
@@ -107,9 +108,9 @@ class GridFamily(TunedFamily):
 
     def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
         tensors = {}
-        for item_type, grids in ((Picture, "image_grid_thw"), (Video, "video_grid_thw")):
+        for item_type, tensor in self.tensors.items():
             items, frames = of_type(decoded, item_type)
-            tensor = self.tensors[item_type]
+            grids = "video_grid_thw" if item_type is Video else "image_grid_thw"
             tensors[tensor.name] = tensor.collate(frames, as_uint8=self.options.as_uint8)
             tensors[grids] = integers([grid for item in items for grid in self.grids(item)], 3)
         return tensors
