@@ -1,5 +1,6 @@
 """The files that a row names, with their spans, frame rates and sizes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ OPTION_KEYS = frozenset(
     ("offset", "duration", "video_start", "video_end", "audio_start", "audio_end", "fps", "sample_fps")
 ) | {"use_audio_in_video", *_FRAME_COUNTS, *_SIZES}
 _OPTION_HOLDERS = frozenset(("chat_template_kwargs", "mm_processor_kwargs", "num_frames"))
+_CLOCK_TIME = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d(?:[.,]\d+)?)")
 _MAX_STATED_FRAMES = 10_000
 _LOWEST_RECORDING_FPS = 12
 _KEYS = {kind: (f"{kind.value}s", kind.value) for kind in Media}
@@ -99,8 +101,8 @@ def take_options(fields: Fields, kind: Media, use: MediaUse) -> None:
 
 
 def take_span(fields: Fields, use: MediaUse, starts: Sequence[str], ends: Sequence[str]) -> None:
-    start, end = _number(fields, *starts), _number(fields, *ends)
-    if start is not None and end is None and (duration := _number(fields, "duration")) is not None:
+    start, end = _seconds(fields, *starts), _seconds(fields, *ends)
+    if start is not None and end is None and (duration := _seconds(fields, "duration")) is not None:
         end = start + duration
     if end is not None and end <= (start or 0):
         raise malformed("the span in seconds", (start or 0, end), "it must end after it starts")
@@ -150,6 +152,14 @@ def _number(fields: Fields, *names: str) -> float | None:
         if (value := fields.pop(name, None)) not in (None, ""):
             return as_number(value, f'"{name}"')
     return None
+
+
+def _seconds(fields: Fields, *names: str) -> float | None:
+    """A number of seconds, or a clock's time such as 1:02.5 or 00:01:02,500."""
+    for name in names:
+        if isinstance(value := fields.get(name), str) and (time := _CLOCK_TIME.fullmatch(value.strip())):
+            fields[name] = 3600 * int(time[1] or 0) + 60 * int(time[2]) + as_number(time[3], f'"{name}"')
+    return _number(fields, *names)
 
 
 def _count(fields: Fields, name: str) -> int | None:

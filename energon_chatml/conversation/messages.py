@@ -1,9 +1,11 @@
 """A list of messages, in ShareGPT's, OpenAI's, Anthropic's, NeMo's or ms-swift's spelling, as turns."""
 
+import contextlib
 import json
 from itertools import groupby, zip_longest
 from typing import Any
 
+from ..errors import DataError
 from .model import Turn
 from .parts import PART_TYPES, add_parts
 from .reading import Reading
@@ -48,6 +50,20 @@ def is_messages(value: object) -> bool:
     """Whether `value` is a message or a list of them."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(str(name).lower() in ("role", "from") for name in first)
+
+
+def decode_messages(value: Any) -> Any:
+    """The messages, if `value` is a JSON string that lists some, and otherwise `value` itself."""
+    if type(value) is str and value.startswith('[{"'):
+        with contextlib.suppress(DataError):
+            if is_messages(decoded := from_json(value, "the text")) and _has_a_speaker(decoded[0]):
+                return decoded
+    return value
+
+
+def _has_a_speaker(message: Fields) -> bool:
+    """Other objects have a "role" or a "from" too, such as a list of staff or of mails."""
+    return str(message.get("role") or message.get("from")).lower() in _ROLES
 
 
 def _plain_turn(message: object) -> Turn | None:

@@ -18,11 +18,20 @@ _MENTION = re.compile(
 _MARKUP = re.compile(
     r"</(?:image|video|audio)>|<(?:source|track)\s|```.*<(?:image|video|audio)>.*```", re.DOTALL
 )
+# The spellings of Phi, Llama, MiniGPT-4, DeepSeek-VL, LLaMA-Omni and Audio Flamingo.
+_OTHER_TAGS = {
+    Media.IMAGE: re.compile(r"<\|image(?:_(\d{1,4}))?\|>|<ImageHere>|<image_placeholder>"),
+    Media.VIDEO: re.compile(r"<\|video(?:_(\d{1,4}))?\|>"),
+    Media.AUDIO: re.compile(r"<\|audio(?:_(\d{1,4}))?\|>|<speech>|<sound>"),
+}
 _FILE_IN_TAGS = re.compile(r"<(img|image|video|audio)>([^<>\n]{1,2000})</\1>")
 
 
-def place_named_files(turns: list[Turn], reading: Reading) -> None:
-    """The first Qwen-VL and Qwen-Audio name a file in the prompt itself, as in <img>a.jpg</img>."""
+def place_named_files(turns: list[Turn], reading: Reading, listed: list[object]) -> None:
+    """The first Qwen-VL and Qwen-Audio name a file in the prompt itself, as in <img>a.jpg</img>.
+
+    If the row has `listed` its files too, tags around anything else are text.
+    """
     for turn in turns:
         if turn.role != "user" or not any("</" in part for part in turn.parts):
             continue
@@ -31,7 +40,8 @@ def place_named_files(turns: list[Turn], reading: Reading) -> None:
             start = 0
             for found in _FILE_IN_TAGS.finditer(part):
                 kind, file = Media("image" if found[1] == "img" else found[1]), found[2].strip()
-                if kind_of(file) == kind.value or file.startswith(("http://", "https://", "data:")):
+                is_file = kind_of(file) == kind.value or file.startswith(("http://", "https://", "data:"))
+                if file in listed if listed else is_file:
                     parts += (part[start : found.start()], kind)
                     reading.parts.append((kind, MediaUse(file)))
                     start = found.end()
@@ -54,7 +64,8 @@ def place_media(turns: list[Turn], counts: Mapping[Media, int]) -> None:
         elif count and not _replace_tags(turns, kind, count):
             # LLaVA-Video marks a video with <image>.
             borrows = kind is Media.VIDEO and not counts.get(Media.IMAGE)
-            if not (borrows and _replace_tags(turns, kind, count, tag_of=Media.IMAGE)):
+            is_placed = borrows and _replace_tags(turns, kind, count, tag_of=Media.IMAGE)
+            if not (is_placed or _replace_other_tags(turns, kind, count)):
                 unplaced += [kind] * count
     if unplaced:
         first = next((turn for turn in turns if turn.role == "user"), None)
@@ -110,6 +121,17 @@ def _replace_tags(turns: list[Turn], kind: Media, count: int, *, tag_of: Media |
         if turn.part_weights:
             turn.part_weights = [weight for part, weight in weighted if part]
     return True
+
+
+def _replace_other_tags(turns: list[Turn], kind: Media, count: int) -> bool:
+    """Other models' tags mark the places if there is one for each file, in the files' order."""
+    pattern, prompts = _OTHER_TAGS[kind], [turn for turn in turns if turn.role == "user"]
+    numbers = [number for turn in prompts for part in turn.parts for number in pattern.findall(part)]
+    if len(numbers) != count or any(n not in ("", str(place)) for place, n in enumerate(numbers, 1)):
+        return False
+    for turn in prompts:
+        turn.parts = [part if type(part) is Media else pattern.sub(kind.tag, part) for part in turn.parts]
+    return _replace_tags(turns, kind, count)
 
 
 def _refuse_orphan_tags(turn: Turn, counts: Mapping[Media, int], turns: list[Turn]) -> None:

@@ -42,6 +42,8 @@ class Reading:
     parts: list[tuple[Media, MediaUse]]
     #: How many turns the row gave as the prompt of its answer, where it sets the two apart.
     prompt_turns: int = 0
+    #: Whether the answer came from a "chosen" column.
+    has_chosen: bool = False
 
     def leave(self, fields: Fields, prefix: str = "") -> None:
         """Record the keys that remain in an object once it has been parsed."""

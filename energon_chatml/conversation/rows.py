@@ -14,7 +14,7 @@ from .placement import place_media, place_named_files
 from .reading import Reading, Unread
 from .stored import Seconds, decode
 from .tools import settle_tools
-from .values import Fields, as_text, fields_of, from_json, malformed, take
+from .values import Fields, as_list, as_text, fields_of, from_json, malformed, take
 from .weights import join_answers
 
 _COLUMNS = frozenset((*chats.KEYS, *preferences.KEYS))
@@ -44,8 +44,8 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
         has_answer = has_answer or turn.role == "assistant"
         for part in turn.parts:
             has_tags = has_tags or "<" in part
-    if has_tags and not reading.parts and not any(map(fields.get, _MEDIA_KEYS)):
-        place_named_files(turns, reading)
+    if has_tags and not reading.parts:
+        place_named_files(turns, reading, [file for key in _MEDIA_KEYS for file in as_list(fields.get(key))])
     uses = media_of_row(reading, ids_name_files=len(turns) > 1)
     if has_tags or reading.parts or uses is not NO_MEDIA or len(turns) == 1:
         _place(conversation, {kind: len(found) for kind, found in uses.items()}, fields)

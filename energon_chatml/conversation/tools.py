@@ -58,7 +58,7 @@ def add_calls(turn: Turn, calls: Any, place: str, reading: Reading) -> None:
         fields = merged(fields_of(fields.pop("function", {}), place), fields)
         fields.pop("type", None)
         name, call_id = take(fields, "name"), take(fields, "id", "call_id")
-        arguments = take(fields, "arguments", "parameters", "args", "input")
+        arguments = take(fields, "arguments", "parameters", "args", "input", "params", "kwargs")
         arguments = from_json(arguments or {}, f"the arguments of {place}")
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise malformed(place, call, 'it must have a "name", and "arguments" that are a JSON object')

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import DataError
 from ..media_uses import SPAN_ENDS, SPAN_STARTS
-from ..messages import exchange, is_messages, parse_messages
+from ..messages import decode_messages, exchange, is_messages, parse_messages
 from ..model import Conversation, Turn
 from ..reading import Reading
 from ..tools import add_calls, parse_tools
@@ -30,6 +30,9 @@ def answers_in_label(fields: Fields) -> bool:
 def parse_pair(reading: Reading) -> Conversation:
     fields = reading.fields
     listed = _listed_prompt(reading)
+    for name in ANSWERS if listed else ():
+        if name in fields:
+            fields[name] = decode_messages(fields[name])
     prompt, answer = listed or _joined_prompt(reading), _take_answer(reading)
     if "solution" in fields:
         add_reasoning(answer[-1], fields, "solution")
@@ -43,9 +46,10 @@ def parse_prompt(reading: Reading) -> list[Turn]:
 
 def _listed_prompt(reading: Reading) -> list[Turn]:
     """TRL and Nemotron give the prompt as messages."""
-    for name, value in reading.fields.items():
-        if type(value) is not str and name in PROMPTS and is_messages(value):
-            return parse_messages(as_list(reading.fields.pop(name)), reading)
+    for name, given in reading.fields.items():
+        if name in PROMPTS and type(value := decode_messages(given)) is not str and is_messages(value):
+            del reading.fields[name]
+            return parse_messages(as_list(value), reading)
     return []
 
 

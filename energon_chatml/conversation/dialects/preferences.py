@@ -5,12 +5,12 @@ from copy import deepcopy
 from typing import Any
 
 from ...errors import DataError
-from ..messages import parse_messages
+from ..messages import decode_messages, parse_messages
 from ..model import Conversation, Turn
 from ..reading import Reading
 from ..values import Fields, as_flag, take
 from ..weights import join_answers
-from .chats import MESSAGE_LISTS, answered, has_messages, make_context, parse_answer
+from .chats import ANSWERS, MESSAGE_LISTS, answered, has_messages, make_context, parse_answer
 from .pairs import PROMPTS, parse_prompt
 
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages")
@@ -25,12 +25,13 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
 def has_chosen(fields: Fields) -> bool:
-    return _answer_key(fields, CHOSEN) is not None
+    return _chosen_key(fields) is not None
 
 
 def parse_chosen(reading: Reading) -> Conversation:
     fields = reading.fields
-    chosen = _parse_side(fields.pop(_answer_key(fields, CHOSEN) or ""), reading)
+    chosen = _parse_side(fields.pop(_chosen_key(fields) or ""), reading)
+    reading.has_chosen = True
     if any(turn.role == "user" for turn in chosen):  # it holds the prompt too
         return Conversation(chosen)
     if reading.parts:
@@ -56,7 +57,7 @@ def parse_chosen(reading: Reading) -> Conversation:
 
 def add_rejected(conversation: Conversation, reading: Reading) -> None:
     """Take the row's rejected answer. This comes before anything is added to the turns."""
-    if (name := _answer_key(reading.fields, _REJECTED)) is None:
+    if (name := _answer_key(reading.fields, _REJECTED, is_paired=reading.has_chosen)) is None:
         return
     turns, start = conversation.turns, conversation.answer_start
     aside = Reading({}, reading.unread, [])
@@ -96,14 +97,20 @@ def add_label(conversation: Conversation, fields: Fields) -> None:
             make_context(conversation.turns[: conversation.answer_start])
 
 
-def _answer_key(fields: Fields, names: tuple[str, ...]) -> str | None:
-    """The first of `names` that holds an answer, and not a flag."""
+def _answer_key(fields: Fields, names: tuple[str, ...], *, is_paired: bool) -> str | None:
+    """The first of `names` that holds an answer, and not a flag. 0 and 1 are answers only in a pair."""
     for name in names:
         value = fields.get(name)
         is_flag = isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false"))
+        if not is_paired and name in ("chosen", "rejected") and value in (0, 1, "0", "1"):
+            continue
         if value not in (None, "", []) and not is_flag:
             return name
     return None
+
+
+def _chosen_key(fields: Fields) -> str | None:
+    return _answer_key(fields, CHOSEN, is_paired="rejected" in fields and fields.keys().isdisjoint(ANSWERS))
 
 
 def _parse_side(answer: Any, reading: Reading) -> list[Turn]:
@@ -111,7 +118,7 @@ def _parse_side(answer: Any, reading: Reading) -> list[Turn]:
         _, *pieces = _SPEAKER.split(answer)
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         return parse_messages([{"role": role, "content": text} for role, text in pairs], reading)
-    return parse_answer(answer, reading)
+    return parse_answer(decode_messages(answer), reading)
 
 
 def _texts(turns: list[Turn]) -> list[dict[str, Any]]:
