@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..conversation import has_dialect
+from ..conversation.dialects.pairs import CAPTIONS
 from ..errors import DataError, UserError
 from ..media.file_names import extension_of, kind_of
 from ..media.nested import AUDIO_LISTS, IMAGE_LISTS, VIDEO_LISTS
@@ -18,6 +19,8 @@ from .columns import SampleType, type_of
 from .indexes import ShardIndex, encode_offsets
 
 _SURVEYED_MEMBERS = 200
+# In each shard. The rest of a shard's parts are never read, which is what makes indexing quick.
+_COMPARED_SAMPLES = 20
 _LISTS = {
     **dict.fromkeys(IMAGE_LISTS, "image"),
     **dict.fromkeys(VIDEO_LISTS, "video"),
@@ -84,6 +87,8 @@ def scan(task: ScanTask) -> Scan:
     parts: list[tuple[int, int, str, int, int]] = []
     names: list[list[str]] = []
     unread: Counter[str] = Counter()
+    texts: dict[str, dict[str, bytes]] = {}
+    compares_texts = task.sample_type in ("captioned-image", "audio-text")
     with _open_shard(task.path) as tar:
         for member in filter(tarfile.TarInfo.isreg, tar):
             if skip_meta_re.match(member.name) or not (found := split_name_re.match(member.name)):
@@ -95,6 +100,8 @@ def scan(task: ScanTask) -> Scan:
                 offsets.append(member.offset)
                 names.append([])
             names[-1].append(part)
+            if compares_texts and len(keys) <= _COMPARED_SAMPLES and extension_of(part) in _TEXTS:
+                texts.setdefault(key, {})[extension_of(part)] = tar.extractfile(member).read()  # type: ignore[union-attr]
             parts.append((task.number, len(keys) - 1, part, member.offset_data, member.size))
         offsets.append(tar.offset)
     if not keys:
@@ -106,6 +113,9 @@ def scan(task: ScanTask) -> Scan:
                 f"{task.path}, key {key}", key, sample_parts, task.sample_type
             )
         unread.update(checked[sample_parts])
+    for key, sample_texts in texts.items():
+        if len(sample_texts) > 1:
+            _require_one_caption(f"{task.path}, key {key}", sample_texts["txt"], sample_texts["json"])
     write_whole(task.path.with_suffix(".tar.idx"), encode_offsets(offsets))
     samples = [(task.number, key, n, offsets[n], offsets[n + 1] - offsets[n]) for n, key in enumerate(keys)]
     return Scan(task.number, ShardIndex(samples, parts), unread)
@@ -146,6 +156,23 @@ def _unread_parts(place: str, key: str, parts: tuple[str, ...], sample_type: Sam
             f"{lost[0]}. {_FIELD_MAP}"
         )
     return [part for part in parts if part not in media and part not in read]
+
+
+def _require_one_caption(place: str, text: bytes, metadata: bytes) -> None:
+    """The .txt part is the caption, so another one in the JSON part would be lost."""
+    try:
+        row = parse_json(metadata)
+    except DataError:
+        return  # `check` reports it
+    caption = text.decode("utf-8-sig", errors="replace").split()
+    others = {name: row[name] for name in CAPTIONS if row.get(name)} if isinstance(row, dict) else {}
+    texts = {name: other.split() for name, other in others.items() if isinstance(other, str)}
+    if texts and caption not in texts.values():
+        name = next(iter(texts))
+        raise UserError(
+            f'{place}: the .txt part is the caption, and "{name}" in the JSON part is another one, which '
+            f"wouldn't be read: {others[name]!r:.80}. {_FIELD_MAP}"
+        )
 
 
 def _prefix(part: str) -> str:
