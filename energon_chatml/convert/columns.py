@@ -27,7 +27,7 @@ _OTHER_NAMES = frozenset((*_ALIASES, *FILE_NAMES))
 _MEDIA = frozenset(name for kind in EXTENSIONS for name in (kind, f"{kind}s", f"{kind}_id"))
 # Options are worded only if the user asks for it, so the parser knows them by a name that no row has.
 _OPTIONS, _LETTERED = "options", "lettered_options"
-_KNOWN = (ROW_KEYS | _MEDIA | OPTION_KEYS | {_OPTIONS}) - {_LETTERED}
+_KNOWN = (ROW_KEYS | _MEDIA | OPTION_KEYS | {_OPTIONS, "split"}) - {_LETTERED}
 _WORD_BREAKS = re.compile("[ _-]")
 _BY_LETTERS = {_WORD_BREAKS.sub("", name): name for name in sorted(_KNOWN | _OTHER_NAMES)}
 

@@ -94,10 +94,12 @@ def convert(
         found.sources, sample_type = growth.new_among(found.sources), growth.sample_type
         if not found.sources:
             return ConvertSummary.of_nothing_new(sample_type, named_count)
-    drafter = survey(found, naming, step, sample_type)
+    drafter, row_splits = survey(found, naming, step, sample_type)
     journal = growth.journal if growth else journal_of(out)
     splits = [source.split_name for source in found.sources]
     splitter = Splitter.of(splits, out, journal, val, appending=bool(growth))
+    if named_splits and not splitter.named:
+        splitter = splitter.following_rows(row_splits, is_told=bool(growth) or "split" in naming.mapping)
     settings |= {"val fraction": splitter.val, "type": drafter.sample_type}
     if growth:
         outputs = growth.own_files

@@ -25,8 +25,11 @@ from ..conversation.reading import MediaUse, Reading, Unread
 from ..conversation.rows import parse_fields
 from ..conversation.values import Fields, as_list, as_number, as_text, malformed, take, without_nulls
 from ..errors import DataError
+from ..sources.splits import SplitName, split_in_cell
+from ..storage import ReadablePath
 from .columns import FILE_NAMES, Columns, SampleType
-from .leftovers import Doubt, Judge, is_harmless, kind_of_name
+from .key_names import kind_of_name
+from .leftovers import Doubt, Judge, is_harmless
 from .transforms import Transform
 
 _MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
@@ -42,6 +45,17 @@ class Draft(msgspec.Struct):
     uses: MediaUses
     #: The names of the row's keys that aren't stored.
     left_out: set[str]
+    #: What the row's "split" column says.
+    split: SplitName | None = None
+
+    def split_in(self, source: ReadablePath) -> SplitName | None:
+        """The row's own split. Hugging Face's metadata.csv gives it as the file's folder: test/1.jpg."""
+        if self.split or self.uses is NO_MEDIA or not source.name.startswith("metadata."):
+            return self.split
+        file = next((use.file for uses in self.uses.values() for use in uses), None)
+        folders = file.replace("\\", "/").split("/")[:-1] if isinstance(file, str) else []
+        is_relative = folders and folders[0] and ":" not in folders[0]
+        return next(filter(None, map(split_in_cell, folders)), None) if is_relative else None
 
 
 class UnknownContent(DataError):
@@ -110,6 +124,7 @@ class Drafter:
         return None
 
     def _draft(self, fields: Fields, kept: dict[str, Any], unread: Unread) -> Draft:
+        split = split_in_cell(fields["split"]) if "split" in fields else None
         if self.sample_type == "chat":
             conversation, uses = parse_fields(without_nulls(fields.copy()), unread)
         else:
@@ -127,7 +142,7 @@ class Drafter:
             doubts = {name: (doubt, value) for name, value in doubtful if (doubt := judge.doubt(name, value))}
             if doubts:
                 raise UnknownContent(_advice(doubts, fields))
-        return Draft(conversation, uses, left_out)
+        return Draft(conversation, uses, left_out, split)
 
     def _without_kept(self, unread: Unread, kept: dict[str, Any]) -> Unread:
         """Columns are kept already. A key of messages or parts is kept here, as a list of its values."""

@@ -1,7 +1,6 @@
 """Keys that no parser understood. One that looks like content must be decided on; the rest are left out."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -10,39 +9,19 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..conversation import Conversation, Media
-from ..conversation.dialects import ROW_KEYS
-from ..conversation.dialects.chats import PASSAGES_OR_NAMES
 from ..conversation.media_uses import MediaUses
 from ..conversation.values import as_flag
 from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
+from .key_names import kind_of_name
 from .prose import is_prose, repeats, texts_of
 
-_TEXT_KEYS = ROW_KEYS - {"id", "label", "objects", *PASSAGES_OR_NAMES} | {"hint", "explanation"}
-#: What the name of a key suggests that it holds.
-_NAMES = {
-    "text": "|".join(sorted(_TEXT_KEYS)),
-    "options": r"(answer_|mc\d_|multiple_)?(choices|options|endings|candidates|distractors)|"
-    r"(option|choice|op|ending|sol|answer|distractor)[ _]?[a-j0-9]",
-    "letter": "[a-j]",
-    "media": r"(image|img|photo|picture|screenshot|frame|video|audio|wav|speech)s?[ _]?"
-    r"(name|id|file|path|url|\d+)?s?",
-    "flag": "(is_)?(train|trainable|correct|good|desirable|preferred|accepted)|(sample_)?weights?|"
-    ".*(train_detail|loss_scale|loss_weight|loss_mask)",
-    "mask": "masked",
-    "verdict": "labels?",
-    "span": r"((audio|video|clip|segment)_?)?((start|begin|end|stop)(_?(time|sec|seconds|ms|s|frame))?|"
-    "offset)|span|segments?",
-    "time": ".*timestamps?",
-    # What is said about a row, and not in it. It may be longer than other values before we ask.
-    "about": r"(.*_)?(licen[cs]es?|copyright|rights|citation|title|authors?|source|dataset|topic|"
-    "subject|category|domain|tags|url|uri|key|status|sha256|hash|md5|exif|error_message|split|"
-    "lang|language|date)|id",
-}
-_NAME_KINDS = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _NAMES.items()))
-_STEERS_A_TURN = re.compile(r"(message|part)\..*(train|learn|loss|mask|weight)")
+_BAD_VERDICT = re.compile(r"false|bad|wrong|incorrect|rejected|undesirable|negative|dislike|(thumbs?.?)?down")
+_PLACE_IN_A_LIST = re.compile(r"\(?([A-Ja-j]|\d)[).]?")
+_OTHER_UNIT = re.compile("ms$|frame|sample")
+_TWO_TIMES = re.compile(r"[\d:.]+ ?[-–,] ?[\d:.]+")
 _WEB = ("http://", "https://")
-_PLAIN_KINDS = (None, "about", "time")
+_PLAIN_KINDS = (None, "about")
 _EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
 _JSON_OPENINGS = ('{"', '["', "[{", "[null")
 _NOT_PLAIN = _EMBEDDED_MEDIA + _JSON_OPENINGS
@@ -57,12 +36,7 @@ class Doubt(NamedTuple):
     ours: str | None
 
 
-@functools.lru_cache(maxsize=4096)
-def kind_of_name(name: str) -> str | None:
-    if _STEERS_A_TURN.match(name):
-        return "steering"
-    found = _NAME_KINDS.fullmatch(name.rpartition(".")[2])
-    return found and found.lastgroup
+_OPTIONS = Doubt("lists options that the prompt doesn't show", "options")
 
 
 def is_harmless(name: str, value: Any) -> bool:
@@ -91,7 +65,8 @@ class Judge:
 
     def doubt(self, name: str, value: object) -> Doubt | None:
         kind = kind_of_name(name)
-        if kind == "steering" or (name in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)):
+        is_verdict = name.rpartition(".")[2] in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)
+        if kind == "steering" or is_verdict:
             return Doubt("may say what is trained", None)
         if kind == "text" and type(value) is str and self._repeats(value):
             return None
@@ -99,6 +74,8 @@ class Judge:
             return doubt
         if isinstance(value, int | float):
             return None
+        if kind != "about" and (doubt := self._doubt_inside(value)):
+            return doubt
         for inner_name, leaf in _leaves(name, value):
             if isinstance(leaf, bytes):
                 return Doubt("holds a file", "image")
@@ -110,26 +87,69 @@ class Judge:
         return None
 
     def _doubt_by_name(self, kind: str, name: str, value: Any) -> Doubt | None:
-        if kind == "options" or (kind == "letter" and {"a", "b"} <= self.names):
-            prompts = "".join(
-                part for turn in self.conversation.turns if turn.role == "user" for part in turn.parts
-            )
-            options = [leaf for _, leaf in _leaves(name, value, with_numbers=True) if isinstance(leaf, str)]
-            if prompts and not all(option.strip() in prompts for option in options):
-                return Doubt("lists options that the prompt doesn't show", "options")
-        elif kind == "text" and "." not in name:
-            leaves = (leaf for _, leaf in _leaves(name, value, with_numbers=True) if isinstance(leaf, str))
-            if not all(map(self._repeats, leaves)):
+        if kind == "options" or (kind == "letter" and self._has_two_letters()):
+            if not self._shows_options(_texts(value)):
+                return _OPTIONS
+        elif kind in ("text", "passage"):
+            is_a_name = kind == "passage" and len(str(value).split()) == 1
+            is_beside_text = name.startswith(("message.", "part.")) or "." not in name
+            if is_beside_text and not is_a_name and not all(map(self._repeats, _texts(value))):
                 return self._text_doubt("holds text")
-        elif kind == "media" and not any(self.uses.values()) and isinstance(value, str | list):
-            return Doubt("may name a media file", "image")
-        elif kind in ("span", "time") and (self.uses[Media.VIDEO] or self.uses[Media.AUDIO]):
-            if kind == "span" or isinstance(value, list):
-                edge = "end" if re.search("end|stop", name) else "start"
-                return Doubt("may mark a span", f"{'video' if self.uses[Media.VIDEO] else 'audio'}_{edge}")
+        elif kind == "media":
+            if not any(self.uses.values()) and not isinstance(value, bool | float):
+                return Doubt("may name a media file", "video" if "vid" in name else "image")
+        elif kind in ("span", "time"):
+            return self._span_doubt(kind, name, value)
+        elif kind == "resize":
+            if any(self.uses.values()) and isinstance(value, list | dict):
+                return Doubt("may state a crop or a size", None)
         elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
-            return Doubt("may say what is trained", _column_for_flag(kind, name))
+            return Doubt("may say what is trained", _column_for_flag(kind, name, value))
+        elif kind == "flag" and as_flag(value) is False:  # a caption can't be labelled
+            return Doubt("may say what is trained", None)
         return None
+
+    def _doubt_inside(self, value: object) -> Doubt | None:
+        """Options under any name, and the options, flags and spans in an object such as "metadata"."""
+        if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+            answer = self._unexplained_answer()
+            return _OPTIONS if answer.isupper() else None
+        for key, item in value.items() if isinstance(value, dict) else ():
+            kind = kind_of_name(name := str(key).lower())
+            is_telling = kind in ("options", "span") or isinstance(item, bool)
+            if kind and item is not None and is_telling and (doubt := self._doubt_by_name(kind, name, item)):
+                return Doubt(f'holds "{key}", which {doubt.why}', None)
+        return None
+
+    def _has_two_letters(self) -> bool:
+        letters = {name.strip("().") for name in self.names}
+        return {"a", "b"} <= letters or {"1", "2"} <= letters
+
+    def _prompts(self) -> str:
+        return " ".join(
+            part for turn in self.conversation.turns if turn.role == "user" for part in turn.parts
+        )
+
+    def _shows_options(self, options: list[str]) -> bool:
+        """The question "Cork or lead?" names its options, but doesn't say which of them is B."""
+        prompts, answer = self._prompts(), self._unexplained_answer()
+        is_shown = all(option.strip() in prompts for option in options)
+        return not prompts or (is_shown and (answer in ("", *options) or len(options) < 2))
+
+    def _unexplained_answer(self) -> str:
+        """The answer, if it is only a letter or a digit that the prompt doesn't have."""
+        turns = self.conversation.turns
+        found = _PLACE_IN_A_LIST.fullmatch("".join(turns[-1].parts).strip()) if turns else None
+        return found[1] if found and not re.search(rf"\b{found[1]}\b", self._prompts()) else ""
+
+    def _span_doubt(self, kind: str, name: str, value: object) -> Doubt | None:
+        clip = "video" if self.uses[Media.VIDEO] else "audio" if self.uses[Media.AUDIO] else None
+        has_both_ends = isinstance(value, list | dict) or _TWO_TIMES.fullmatch(str(value))
+        if not clip or (kind == "time" and not has_both_ends):
+            return None
+        if has_both_ends or _OTHER_UNIT.search(name):  # our columns take one time, in seconds
+            return Doubt("may mark a span", None)
+        return Doubt("may mark a span", f"{clip}_{'end' if re.search('end|stop|to$', name) else 'start'}")
 
     def _text_doubt(self, what: str) -> Doubt:
         ours = "context" if self.conversation.turns else "text" if self.is_chat else "caption"
@@ -165,6 +185,10 @@ def _names_media(text: str) -> bool:
 
 
 def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
+    if kind == "judgement":
+        return isinstance(value, str | bool) and bool(_BAD_VERDICT.fullmatch(str(value).lower()))
+    if kind == "flag" and isinstance(value, list):
+        return not all(map(as_flag, value))
     flag = as_flag(value)
     if kind == "verdict":
         is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|negative|no|false", value.lower())
@@ -172,10 +196,15 @@ def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
     return (kind == "flag" and flag is not True) or (kind == "mask" and flag is not False)
 
 
-def _column_for_flag(kind: str, name: str) -> str | None:
+def _column_for_flag(kind: str, name: str, value: object) -> str | None:
     if name.endswith("weight"):
         return "loss_scale"
-    return "label" if kind == "flag" and not re.search("weight|loss|detail", name) else None
+    is_a_label = kind == "flag" and as_flag(value) is not None and not re.search("weight|loss|detail", name)
+    return "label" if is_a_label else None
+
+
+def _texts(value: object) -> list[str]:
+    return [leaf for _, leaf in _leaves("", value, with_numbers=True) if isinstance(leaf, str)]
 
 
 def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator[tuple[str, str | bytes]]:

@@ -1,8 +1,8 @@
 """The train, val and test splits.
 
-A task holds a sample back for val if its source is named so or, where none is, if the hash of its first
-image, video or clip falls in the val fraction. Once all tasks are done, held samples that share their content
-or any file with a train sample, even by way of others, go to train too.
+A task holds a sample back for val if its source or its row names that split or, where none does, if the hash
+of its first image, video or clip falls in the val fraction. Once all tasks are done, held samples that share
+their content or any file with a train sample, even by way of others, go to train too.
 
 When rows are appended, the samples that are there stay where they are. So a new sample that shares anything
 with the old val split is tied to val. If it also shares something with train, it fits neither and is
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import DataError
 from ..jobs.journal import Journal, Receipt
 from ..jobs.rejects import Place
 from ..sources.splits import SplitName
@@ -48,6 +49,10 @@ class Splitter(NamedTuple):
     named: frozenset[SplitName]
     #: The dataset that is appended to.
     earlier: Earlier | None = None
+    #: Whether a row's own "split" column is followed.
+    follows_rows: bool = False
+    #: The split that all the first rows name. It is ignored, as the name of a lone test.jsonl is.
+    common_split: SplitName | None = None
 
     @classmethod
     def of(
@@ -56,6 +61,23 @@ class Splitter(NamedTuple):
         """A new dataset whose sources are all named alike, as from a lone test.jsonl, ignores the names."""
         named = frozenset(filter(None, names) if appending or len(set(names)) > 1 else ())
         return cls(out, journal, 0 if "val" in named else val, named)
+
+    def following_rows(self, surveyed: set[SplitName | None], *, is_told: bool) -> "Splitter":
+        """For sources whose names give no split. `surveyed` is what the first rows say."""
+        if surveyed in ({"val"}, {"test"}) and not is_told:
+            return self._replace(common_split=next(iter(surveyed)))
+        if "val" in surveyed:
+            return self._replace(follows_rows=True, val=0)
+        return self._replace(follows_rows=True)
+
+    def split_of_row(self, stated: SplitName | None) -> SplitName | None:
+        if self.common_split and stated not in (None, self.common_split):
+            raise DataError(
+                "unknown_content",
+                f"the row belongs to {stated}, but all the first rows belonged to {self.common_split}, so "
+                "they went to train. Follow the rows (--column split=split), or don't (--no-named-splits).",
+            )
+        return stated if self.follows_rows else None
 
     def writer(self, split: str, number: int) -> ShardWriter:
         """`split` is train, val, test or, for samples that wait in the journal, held."""
@@ -76,7 +98,8 @@ class Splitter(NamedTuple):
         train += self._write("train", len(receipts), _samples(held, to_train), shard_rows)
         val = self._write("val", 0, _samples(held, ~linked), shard_rows)
         torn = (entry.tied_to_val for entry, _ in _samples(held, linked & tied))
-        moved = int(to_train.sum()) if "val" in self.named else 0
+        is_by_name = "val" in self.named or not (self.val or self.earlier)
+        moved = int(to_train.sum()) if is_by_name else 0
         return Settled(test + train + val, moved, list(filter(None, torn)))
 
     def _shard(self, split: str, number: int) -> Shard:
@@ -113,11 +136,13 @@ class TaskWriters(contextlib.ExitStack):
             self.enter_context(splitter.writer(split, number)) for split in ("train", "held", "test")
         ]
 
-    def add_row(self, samples: Sequence[Sample], place: Place) -> None:
+    def add_row(self, samples: Sequence[tuple[Sample, SplitName | None]], place: Place) -> None:
+        """Each sample comes with the split that its row names."""
         train, held, test = self._writers
-        split = place.batch.split_name if place.batch.split_name in self._named else None
+        named = place.batch.split_name if place.batch.split_name in self._named else None
         row_key = f"{self._first_key + place.number:09d}"
-        for number, sample in enumerate(samples):
+        for number, (sample, stated) in enumerate(samples):
+            split = named or stated
             key = f"{row_key}_{number}" if number else row_key
             if split == "val":
                 # The user chose this split, so only the whole content, and not a shared file, can undo it.

@@ -10,6 +10,8 @@ from ..conversation import Media
 from ..errors import DataError, UserError
 from ..sources import Batch, Found, Source
 from ..sources.discovery import passed_over
+from ..sources.splits import SplitName
+from ..storage import ReadablePath
 from .columns import Columns, SampleType, type_of
 from .drafts import Draft, Drafter, UnknownContent
 from .transforms import Transform
@@ -20,14 +22,21 @@ _NAMED_FILES = 6
 
 
 class _Row(NamedTuple):
-    place: str
+    path: ReadablePath
+    line: int
     #: As the transform left it.
     value: object
 
 
+class Survey(NamedTuple):
+    drafter: Drafter
+    #: The splits that the first rows name. None stands for a row that names none.
+    row_splits: set[SplitName | None]
+
+
 def survey(
     found: Found, columns: Columns, transform: Transform | None, sample_type: SampleType | None
-) -> Drafter:
+) -> Survey:
     """Settle the dataset's type. Raise if keys or files that look like content would go unread."""
     rows = [row for batch in _first_batches(found.sources) for row in _first_rows(batch, transform)]
     if sample_type is None:
@@ -39,12 +48,14 @@ def survey(
     draft_of = Drafter(columns, None, sample_type)
     questions: dict[str, str] = {}
     drafts: list[Draft] = []
+    row_splits: set[SplitName | None] = set()
     for row in rows:
         try:
-            drafts += draft_of(row.value)
+            drafts += (made := draft_of(row.value))
+            row_splits.update(draft.split_in(row.path) for draft in made)
         except UnknownContent as error:
             for name, text in error.advice.items():
-                questions.setdefault(name, f"{row.place}: {text}")
+                questions.setdefault(name, f"{row.path}, line {row.line}: {text}")
         except (DataError, RecursionError):
             continue  # the job will reject it
     if questions:
@@ -52,7 +63,7 @@ def survey(
     if found.media_folders and drafts and not any(any(draft.uses.values()) for draft in drafts):
         files = list(islice(found.media_beside_rows(), _NAMED_FILES))
         raise passed_over(files, "are media, but the first rows of the files beside them name none")
-    return Drafter(columns, transform, sample_type)
+    return Survey(Drafter(columns, transform, sample_type), row_splits)
 
 
 def rows_in_shard(first: Batch, drafter: Drafter) -> int:
@@ -86,7 +97,7 @@ def _first_rows(batch: Batch, transform: Transform | None) -> Iterator[_Row]:
             rows = transform(row) if transform else [row]
         except (DataError, RecursionError):
             rows, count = [], count + 1
-        yield from (_Row(f"{batch.path}, line {line}", value) for value in rows)
+        yield from (_Row(batch.path, line, value) for value in rows)
         count += bool(rows)
         if count >= _SURVEYED_ROWS:
             return

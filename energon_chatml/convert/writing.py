@@ -52,6 +52,8 @@ class WriteShards:
         def draft(row: object, batch: Batch) -> _Drafted:
             drafted = _Drafted(self.drafter(row), files_beside(batch.path), [])
             for one in drafted.drafts:
+                if split := one.split_in(batch.path):
+                    one.split = self.splitter.split_of_row(split)
                 for kind, uses in () if one.uses is NO_MEDIA else one.uses.items():
                     if uses:
                         references = [use.file for use in uses]
@@ -70,7 +72,7 @@ class WriteShards:
             with self.splitter.writers(number) as writers:
                 for place, made in rows.map_in_two_steps(draft, make, ahead=_ROWS_AHEAD):
                     tally.add_row(made)
-                    writers.add_row([sample for _, sample in made], place)
+                    writers.add_row([(sample, one.split) for one, sample in made], place)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         tally.files_named = sorted(map(hash_of_path, named or ()))

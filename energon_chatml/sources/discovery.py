@@ -53,6 +53,8 @@ class Found:
     unread: list[str] = field(default_factory=list)
     #: The folders and archives that have media beside files of rows. Only the rows can tell which are read.
     media_folders: list[Folder] = field(default_factory=list)
+    #: The sources that were named as files or by a glob, and not found in a folder.
+    named_files: set[ReadablePath] = field(default_factory=set)
 
     def media_beside_rows(self) -> Iterator[str]:
         for folder in self.media_folders:
@@ -63,7 +65,16 @@ class Found:
 def find_sources(
     given: Paths, *, columns: Collection[str], ignore: Collection[ReadablePath] = ()
 ) -> list[Source]:
-    return discover(given, columns, Exclusions(ignore), named_splits=False).sources
+    """For a job with no splits, which reads a held-out split beside others only if it is named itself."""
+    found = discover(given, columns, Exclusions(ignore), named_splits=True)
+    if len({source.split_name for source in found.sources}) > 1:
+        for source in found.sources:
+            if source.split_name in ("val", "test") and source.path not in found.named_files:
+                raise UserError(
+                    f"{source.name} is a {source.split_name} split, and would join the others. Name "
+                    "only what is to be read: the files, a glob such as 'data/train*', or dataset['train']."
+                )
+    return found.sources
 
 
 def discover(
@@ -90,6 +101,7 @@ def discover(
             seen.add(item.path)
             if item.info:
                 finder.add_file(item.path, item.info)
+                finder.found.named_files.add(item.path)
             else:
                 finder.add_folder(item.path)
     found = finder.found

@@ -15,6 +15,11 @@ _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = ("of", "set", "split", "part", "shard")
 
 
+def split_in_cell(value: object) -> SplitName | None:
+    """A row's own "split" column, which may hold something else, such as a topic."""
+    return _SPLITS.get(value.strip().lower()) if isinstance(value, str) else None
+
+
 def split_named(names: Sequence[str]) -> SplitName | None:
     """`names` are the folders from the top down, and then the file.
 
