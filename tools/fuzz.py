@@ -1,15 +1,17 @@
-"""Fuzz one of our parsers with atheris: python tools/fuzz.py nested|dialects|images [SECONDS]
+"""Fuzz one of our parsers with atheris: python tools/fuzz.py nested|dialects|images|zip [SECONDS]
 
-Anything but a result or a DataError is a finding, and so is an input that takes 10 s or 4 GB.
+Anything but a result or a refusal is a finding, and so is an input that takes 10 s or 4 GB.
 """
 
 import contextlib
+import io
 import json
 import os
 import pickle
 import sys
 import tempfile
 import warnings
+import zipfile
 from pathlib import Path
 
 import atheris
@@ -20,11 +22,16 @@ from PIL import Image
 with atheris.instrument_imports(include=["energon_chatml"]):
     from energon_chatml import NestedImagesHandler
     from energon_chatml.conversation import parse_row, parse_stored
-    from energon_chatml.errors import DataError
+    from energon_chatml.convert.columns import SAMPLE_TYPES, Columns
+    from energon_chatml.convert.drafts import Drafter
+    from energon_chatml.errors import DataError, UserError
     from energon_chatml.media.images import Picture
+    from energon_chatml.storage.archives import ArchivePath
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 from shards import jpeg, messages, picture, saved
+
+CASES = Path(__file__).resolve().parents[1] / "tests/convert/cases"
 
 
 def nested(data: bytes) -> None:
@@ -40,6 +47,9 @@ def dialects(data: bytes) -> None:
         return
     with contextlib.suppress(DataError):
         parse_stored(data, dict.fromkeys(("image", "video"), 1))
+    for sample_type in SAMPLE_TYPES:
+        with contextlib.suppress(DataError):
+            Drafter(Columns({}), None, sample_type)(msgspec.json.decode(data))
     try:
         conversation, references = parse_row(row)
     except DataError:
@@ -54,6 +64,25 @@ def images(data: bytes) -> None:
             assert image.pixels().shape == (image.height, image.width, 3)
 
 
+def archive(data: bytes) -> None:
+    Path("../archive.zip").write_bytes(data)
+    top = ArchivePath(key="", archive=Path("../archive.zip"), stamp=str(hash(data)))
+    with contextlib.suppress(UserError):
+        for name in top.list_files(recursive=True):
+            with contextlib.suppress(OSError):
+                (top / name).read_if_small(1 << 24)
+            with contextlib.suppress(OSError):
+                (top / name).read_range(1, 100)
+
+
+def zipped(method: int) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as file:
+        file.writestr("a/é.txt", "x" * 50)
+        with file.open("b.txt", "w", force_zip64=True) as member:
+            member.write(b"y")
+    return buffer.getvalue()
+
+
 def seeds(target: str) -> list[bytes]:
     if target == "nested":
         values = (
@@ -62,13 +91,16 @@ def seeds(target: str) -> list[bytes]:
             [np.zeros((2, 5, 3), np.uint8), np.ones((1, 3, 2, 5), np.float32)],
         )
         return [pickle.dumps(value, protocol) for value in values for protocol in (0, 2, 4, 5)]
+    if target == "zip":
+        return [*map(zipped, (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA))]
     if target == "images":
         exif = Image.Exif()
         exif[0x0112] = 6
         formats = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
-        return [
-            saved(picture(9, 5).convert(mode), name, exif=exif) for name in formats for mode in ("RGB", "L")
-        ]
+        pictures = [picture(9, 5).convert(mode) for mode in ("RGB", "L")]
+        # A JPEG with no EXIF has its header read by our own code.
+        plain = [saved(one, "JPEG", progressive=flag) for one in pictures for flag in (False, True)]
+        return plain + [saved(one, name, exif=exif) for name in formats for one in pictures]
     call = {
         "role": "assistant",
         "weight": 0,
@@ -95,19 +127,20 @@ def seeds(target: str) -> list[bytes]:
         },
         {"prompt": messages("a"), "completion": messages("a", "b"), "text": "c", "second_per_grid_ts": [0.5]},
     ]
-    return [json.dumps(row).encode() for row in rows]
+    cases = [line for path in CASES.glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    return [json.dumps(row).encode() for row in rows] + sorted(cases)
 
 
 def main(target: str, seconds: str = "180") -> None:
     warnings.simplefilter("ignore")
-    os.chdir(corpus := tempfile.mkdtemp(prefix="fuzz-"))  # findings are written here too
+    (corpus := Path(tempfile.mkdtemp(prefix="fuzz-"), "corpus")).mkdir()
+    os.chdir(corpus)  # findings are written here too
     print(f"Corpus and findings: {corpus}")
     for number, seed in enumerate(seeds(target)):
         Path(str(number)).write_bytes(seed)
     limits = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=4096", "-max_len=4096"]
-    atheris.Setup(
-        [sys.argv[0], *limits, corpus], {"nested": nested, "dialects": dialects, "images": images}[target]
-    )
+    targets = {"nested": nested, "dialects": dialects, "images": images, "zip": archive}
+    atheris.Setup([sys.argv[0], *limits, str(corpus)], targets[target])
     atheris.Fuzz()
 
 
