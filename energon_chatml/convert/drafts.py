@@ -30,12 +30,20 @@ from ..storage import ReadablePath
 from .columns import FILE_NAMES, Columns, SampleType
 from .key_names import kind_of_name
 from .leftovers import Doubt, Judge, is_harmless
+from .references import without_secrets
 from .transforms import Transform
 
 _MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
 _CAPTIONS = frozenset(CAPTIONS)
 _LISTS = ("options", "context", "image", "video", "audio")
-_SHORT = reprlib.Repr()
+
+
+class _Short(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x), level)
+
+
+_SHORT = _Short()
 _SHORT.maxstring = 80
 
 

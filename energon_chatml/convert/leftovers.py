@@ -21,7 +21,7 @@ _PLACE_IN_A_LIST = re.compile(r"\(?([A-Ja-j]|\d)[).]?")
 _OTHER_UNIT = re.compile("ms$|frame|sample")
 _TWO_TIMES = re.compile(r"[\d:.]+ ?[-–,] ?[\d:.]+")
 _WEB = ("http://", "https://")
-_PLAIN_KINDS = (None, "about")
+_PLAIN_KINDS = (None, "about", "time")
 _EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
 _JSON_OPENINGS = ('{"', '["', "[{", "[null")
 _NOT_PLAIN = _EMBEDDED_MEDIA + _JSON_OPENINGS
@@ -50,6 +50,8 @@ def is_harmless(name: str, value: Any) -> bool:
             or (type(value) in (list, dict) and not value)
         )
     if kind in _PLAIN_KINDS and value.isascii() and value.count(" ") < 2 and "\n" not in value:
+        if kind == "time" and _TWO_TIMES.fullmatch(value):
+            return False
         return not (value.startswith(_NOT_PLAIN) or ("." in value and _names_media(value)))
     return not value
 
@@ -92,7 +94,7 @@ class Judge:
                 return _OPTIONS
         elif kind in ("text", "passage"):
             is_a_name = kind == "passage" and len(str(value).split()) == 1
-            is_beside_text = name.startswith(("message.", "part.")) or "." not in name
+            is_beside_text = name.startswith(("message.", "part.", "json.")) or "." not in name
             if is_beside_text and not is_a_name and not all(map(self._repeats, _texts(value))):
                 return self._text_doubt("holds text")
         elif kind == "media":

@@ -16,6 +16,7 @@ from ..media.file_names import MediaKind
 from .media_root import IN_BUCKET, MediaRoot, VirtualFile
 
 MAX_FILE_BYTES = 1 << 30  # of an image or an audio clip; a video is never read whole
+_URL_SECRETS = re.compile(r"(://)(?:[^/\s]*@)?([^?\s]*)\S*")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 #: A file's bytes, the path of a local file or folder, or one in a bucket or an archive.
@@ -42,14 +43,14 @@ def locate(reference: Any, root: MediaRoot, kind: MediaKind) -> Location:
     if reference[:7].lower() == "file://":
         reference = unquote(reference[7:].removeprefix("localhost"))
     elif _URL.match(reference.lstrip()) and not IN_BUCKET.match(reference.lstrip()):
-        raise DataError(
-            "url", f"{reference!r:.200} is a URL, and none is fetched. Download it, and give its path."
-        )
+        url = without_secrets(reference)
+        raise DataError("url", f"{url!r:.200} is a URL, and none is fetched. Download it, and give its path.")
     if found := root.find(reference, kind):
         return found
+    path = without_secrets(root.join(reference))
     raise DataError(
         "missing_file",
-        f"there is no {root.join(reference)!r:.400}. Mend the path, or set --media-root to the "
+        f"there is no {path!r:.400}. Mend the path, or set --media-root to the "
         "folder from which it starts. If the column names no file, --ignore it.",
     )
 
@@ -83,6 +84,11 @@ def regular_file_size(path: str) -> int:
 
 def unreadable(cause: object) -> DataError:
     return DataError("unreadable_file", f"the file can't be read ({cause}). Check it and its permissions.")
+
+
+def without_secrets(text: str) -> str:
+    """For messages. A URL may hold a password before its host, and a token or a signature in its query."""
+    return _URL_SECRETS.sub(r"\1\2", text[:10_000])
 
 
 def _data_of(uri: str) -> bytes:

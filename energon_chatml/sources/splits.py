@@ -7,9 +7,11 @@ from typing import Literal
 SplitName = Literal["train", "val", "test"]
 
 _SPLITS: dict[str, SplitName] = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing", "testmini"), "test"),
+    **dict.fromkeys(("valset", "validset", "devset", "evalset", "minival"), "val"),
+    **dict.fromkeys(("test", "testing", "testset", "testmini", "minitest", "testdev", "devtest"), "test"),
+    **dict.fromkeys(("holdout", "heldout"), "test"),
 }
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = ("of", "set", "split", "part", "shard")
