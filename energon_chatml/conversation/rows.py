@@ -36,7 +36,7 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
 
     Every key of the row, its messages and their parts that isn't understood is added to `unread`.
     """
-    reading = Reading(fields, unread, [])
+    reading, is_pair = Reading(fields, unread, []), not chats.has_messages(fields)
     conversation = _parse(reading)
     turns = conversation.turns
     has_tags = has_answer = False
@@ -55,6 +55,8 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
             "the chat has no assistant turn, so nothing to train on. Add an answer, or name its column with "
             "--column answer=NAME.",
         )
+    if is_pair and len(turns) == 2 and turns[0].role == "user" and not turns[0].parts:
+        raise DataError("malformed_row", "the prompt is empty, so the answer would follow nothing. Add one.")
     unread += fields.items()
     return conversation, uses
 
