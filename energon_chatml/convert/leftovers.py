@@ -67,7 +67,7 @@ class Judge:
 
     def doubt(self, name: str, value: object) -> Doubt | None:
         kind = kind_of_name(name)
-        is_verdict = name.rpartition(".")[2] in ("chosen", "rejected", "kto_tag") and isinstance(value, bool)
+        is_verdict = isinstance(value, bool) and name.rpartition(".")[2] in ("chosen", "rejected", "kto_tag")
         if kind == "steering" or is_verdict:
             return Doubt("may say what is trained", None)
         if kind == "text" and type(value) is str and self._repeats(value):

@@ -30,9 +30,8 @@ def answers_in_label(fields: Fields) -> bool:
 def parse_pair(reading: Reading) -> Conversation:
     fields = reading.fields
     listed = _listed_prompt(reading)
-    for name in ANSWERS if listed else ():
-        if name in fields:
-            fields[name] = decode_messages(fields[name])
+    if listed:
+        fields.update({name: decode_messages(fields[name]) for name in ANSWERS if name in fields})
     prompt, answer = listed or _joined_prompt(reading), _take_answer(reading)
     if "solution" in fields:
         add_reasoning(answer[-1], fields, "solution")
@@ -47,7 +46,8 @@ def parse_prompt(reading: Reading) -> list[Turn]:
 def _listed_prompt(reading: Reading) -> list[Turn]:
     """TRL and Nemotron give the prompt as messages."""
     for name, given in reading.fields.items():
-        if name in PROMPTS and type(value := decode_messages(given)) is not str and is_messages(value):
+        is_plain_text = type(given) is str and given[:1] != "["
+        if not is_plain_text and name in PROMPTS and is_messages(value := decode_messages(given)):
             del reading.fields[name]
             return parse_messages(as_list(value), reading)
     return []
