@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
@@ -201,6 +202,7 @@ class EnergonTrainer(Trainer):
             split=split.name,
             batch_size=batch_size,
             pack=self._pack,
+            group=dist.group.WORLD if dist.is_initialized() else None,
             num_workers=self.args.dataloader_num_workers,
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 NAMES = (
     "decode",
     "builder",
+    "codecs",
     "chat",
     "families",
     "post_training",
