@@ -1,8 +1,10 @@
 """Each page's commands and examples, run in order in an empty folder."""
 
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,8 @@ def run_shell(code):
             result = CliRunner().invoke(main, shlex.split(command)[1:], catch_exceptions=False)
             assert result.exit_code == 0, result.output
         else:
-            subprocess.run(["sh", "-ec", command], check=True)
+            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+            subprocess.run(["sh", "-ec", command], check=True, env=os.environ | {"PATH": path})
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)

@@ -171,16 +171,20 @@ class PlannedLoader:
             self.seek(0)
             return
         one_pass = self.plan.blend.settings.one_pass
-        while True:
-            if one_pass and number != self._batch_number:  # another pass has been at work meanwhile
+        try:
+            while True:
+                if one_pass and number != self._batch_number:  # another pass has been at work meanwhile
+                    self.close()
+                    self._batch_number = number
+                if self.batches_left == 0:
+                    break
+                batch = self._next_batch()
+                number = self._batch_number
+                self._starts_afresh = one_pass or self.batches_left == 0
+                yield batch
+        finally:
+            if one_pass:  # nobody goes on with a pass that was left unfinished
                 self.close()
-                self._batch_number = number
-            if self.batches_left == 0:
-                break
-            batch = self._next_batch()
-            number = self._batch_number
-            self._starts_afresh = one_pass or self.batches_left == 0
-            yield batch
         self.close()
         if one_pass:
             self.seek(0)

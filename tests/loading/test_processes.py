@@ -73,6 +73,13 @@ def test_the_trainers_collector_generator_and_terminal_are_left_alone(tmp_path, 
     assert torch.equal(torch.get_rng_state(), random_state) and capfd.readouterr() == ("", "")
 
 
+def test_an_abandoned_pass_leaves_no_workers(tmp_path):
+    loader = build_data_loader(write_chats(tmp_path, range(1, 30)), text_encoder(), batch_size=2, split="val")
+    before = set(multiprocessing.active_children())
+    next(iter(loader))
+    assert set(multiprocessing.active_children()) <= before
+
+
 def guess_as_rank(rank, data, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)

@@ -1,6 +1,6 @@
 """A real Ray instance that talks to nothing but this machine's loopback address.
 
-Run as a script, it prints its address and lives until its standard input closes.
+Run as a script, it prints its address and lives until its standard input gives a line or closes.
 """
 
 import contextlib
@@ -38,7 +38,10 @@ def local_ray() -> Iterator[tuple[str, int]]:
     ):
         address = head.stdout.readline().strip()
         assert address.startswith("127.0.0.1:"), address
-        yield address, head.pid
+        try:
+            yield address, head.pid
+        finally:  # closing the pipe isn't enough, since a process that a test forked may hold it too
+            print(file=head.stdin, flush=True)
 
 
 def _serve(folder: str) -> None:
@@ -61,7 +64,7 @@ def _serve(folder: str) -> None:
         _temp_dir=folder,
     )
     print(context.address_info["gcs_address"], flush=True)
-    sys.stdin.read()
+    sys.stdin.readline()
     ray.shutdown()
 
 
