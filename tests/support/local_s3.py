@@ -104,7 +104,6 @@ def local_s3() -> Iterator[S3Server]:
             try:
                 yield server
             finally:
-                os.write(process.stdin.fileno(), b"\n")  # a forked process may keep the pipe from closing
                 process.kill()  # a forked child of the test may hold its standard input open
 
 
@@ -163,7 +162,7 @@ def _serve():
     server = make_server("127.0.0.1", 0, _Unreliable(create_backend_app("s3")), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.port, flush=True)
-    sys.stdin.readline()
+    sys.stdin.read()
 
 
 if __name__ == "__main__":
