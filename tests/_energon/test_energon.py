@@ -129,6 +129,8 @@ def test_a_filter_index(tmp_path):
     (data / ".nv-meta/energon_chatml.json").write_text('{"interleaved": true}')
     recipe = write_recipe(tmp_path / "blend.yaml", path="data", filter="chosen")
     for kept in ([2, 3, 11, 25, 29], [0, 4, 12, 13, 14]):
+        for earlier in data.glob(".nv-meta/*chosen*"):
+            earlier.unlink()
         energon.build_filter_index_from_global_indexes(data, "chosen", kept)
         planned = build_data_loader(recipe, text_encoder(), batch_size=2, epochs=1, num_workers=0)
         stock = energon.get_loader(stock_dataset(recipe, text_encoder(), repeat=False))
