@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from bench_data import AROUND_VGA, chats, photographs, steady_rate
+from bench_data import AROUND_VGA, chats, photographs, steady_rates
 from benchmarking import compare, report
 from chat_models import qwen_processor
 from megatron.energon import BaseWebdatasetFactory
@@ -23,7 +23,7 @@ def loader_rates(what: str, path: Path, pixels: str, without: contextlib.Abstrac
     encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=2048, pixels=pixels)
 
     def rate() -> float:
-        return steady_rate(lambda: build_data_loader(path, encoder, batch_size=8), lambda batch: 8, 1.5)
+        return steady_rates([(lambda: build_data_loader(path, encoder, batch_size=8), lambda batch: 8)], 1)[0]
 
     rates = []
     for _ in range(2):
