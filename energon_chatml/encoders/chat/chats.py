@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...conversation import Turn
+from ...conversation import Media, Turn
 from ...errors import DataError
 from .example import MediaItem
 from .families import ModelFamily
@@ -26,7 +26,6 @@ class ChatTokenizer:
         self.template, self._family = template, family
         self._splits = splits
         self._splitter = Splitter(template, splits=splits) if template.has_chats else None
-        self._media_ids = list(template.media_tokens.values())
         self._thinking: ChatTokenizer | None = None
 
     def with_variables(self, variables: dict[str, Any]) -> "ChatTokenizer":
@@ -89,18 +88,17 @@ class ChatTokenizer:
         if not media:
             return *self.template.aligner.encode(text, places, cut), ""
         self._family.check_placeholders(text, media)
-        pieces = [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
-        expansion = self._family.expand(BOOKMARK.join(pieces), media)
-        pieces = expansion.text.split(BOOKMARK)
-        moved = list(itertools.accumulate(map(len, pieces[:-1])))
-        cut = None if cut is None else moved[places.index(cut)]
-        ids, indexes = self.template.aligner.encode("".join(pieces), moved, cut)
+        marked = BOOKMARK.join([text[start:end] for start, end in itertools.pairwise([0, *places, None])])
+        expansion = self._family.expand(marked, media)
+        if expansion.text != marked:  # the family wrote more than a placeholder, so the places have moved
+            pieces = expansion.text.split(BOOKMARK)
+            moved = list(itertools.accumulate(map(len, pieces[:-1])))
+            cut = None if cut is None else moved[places.index(cut)]
+            text, places = "".join(pieces), moved
+        ids, indexes = self.template.aligner.encode(text, places, cut)
         if expansion.repeats:
             placeholders = self._family.is_placeholder(ids).nonzero()[0].tolist()
-            repeats = np.ones(len(ids), np.int64)
-            repeats[placeholders] = expansion.repeats
-            added = [0, *itertools.accumulate(count - 1 for count in expansion.repeats)]
-            ids, indexes = ids.repeat(repeats), [n + added[bisect_left(placeholders, n)] for n in indexes]
+            ids, indexes = _with_repeats(ids, indexes, placeholders, expansion.repeats)
         return ids, indexes, expansion.context
 
     def _split(self, turns: list[Turn], tools: Tools, max_tokens: int | None) -> list[Transcript]:
@@ -165,8 +163,9 @@ class ChatTokenizer:
         for (index, weight), start, end in zip(spans, indexes[::2], indexes[1::2], strict=True):
             ends[index] = end
             if weight:
-                has_media = media and turns[index].media
-                sequence.trained[start:end] = ~np.isin(ids[start:end], self._media_ids) if has_media else True
+                sequence.trained[start:end] = True
+                if media and Media in map(type, turns[index].parts):
+                    sequence.trained[start:end] = ~self.template.is_media(ids[start:end])
             if weight not in (0, 1):
                 if sequence.weights is None:
                     sequence.weights = np.ones(len(ids), np.float32)
@@ -174,6 +173,24 @@ class ChatTokenizer:
         if not transcript.is_whole:
             sequence.notes = (_PARTLY_RENDERED,)
         return sequence, ends
+
+
+def _with_repeats(
+    ids: np.ndarray, indexes: list[int], placeholders: list[int], repeats: tuple[int, ...]
+) -> tuple[np.ndarray, list[int]]:
+    """The ids with the token at each of `placeholders` repeated, and where `indexes` then lie.
+
+    It joins bytes, because that takes a third of the time of `np.repeat`.
+    """
+    data, size = ids.tobytes(), ids.itemsize
+    pieces, tokens_added, done = [], [0], 0
+    for placeholder, count in zip(placeholders, repeats, strict=True):
+        start, end = placeholder * size, (placeholder + 1) * size
+        pieces += data[done:start], data[start:end] * count
+        tokens_added.append(tokens_added[-1] + count - 1)
+        done = end
+    repeated = np.frombuffer(bytearray().join([*pieces, data[done:]]), ids.dtype)
+    return repeated, [index + tokens_added[bisect_left(placeholders, index)] for index in indexes]
 
 
 def too_long(fact: str) -> DataError:

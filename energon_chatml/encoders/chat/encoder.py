@@ -113,8 +113,6 @@ class ChatMLTaskEncoder(PackingEncoder):
         self.template = ChatTemplate(
             tokenizer, render, stop_token=stop_token, media_tokens=media_tokens(processor)
         )
-        self._is_media = np.zeros(max(self.template.media_tokens.values(), default=0) + 2, bool)
-        self._is_media[list(self.template.media_tokens.values())] = True
         self.family = ModelFamily()
         if family or (processor is not tokenizer and layout.takes_media):
             self.family = find_family(
@@ -232,7 +230,7 @@ class ChatMLTaskEncoder(PackingEncoder):
         return arrays
 
     def is_media(self, ids: np.ndarray) -> np.ndarray:
-        return self._is_media.take(ids, mode="clip")
+        return self.template.is_media(ids)
 
     def freeze(self, item: ChatItem) -> bytes | None:
         return None if isinstance(item, Pair) or item.media or self.task != "sft" else item.to_bytes()

@@ -166,9 +166,9 @@ class ModelFamily:
 
 
 def kind_of(item: MediaItem) -> Media:
-    return (
-        Media.IMAGE if isinstance(item, Picture) else Media.VIDEO if isinstance(item, Video) else Media.AUDIO
-    )
+    if isinstance(item, Picture):
+        return Media.IMAGE
+    return Media.VIDEO if isinstance(item, Video) else Media.AUDIO
 
 
 def map_pictures(media: list[MediaItem], function: Callable[[Picture], Picture]) -> list[MediaItem]:

@@ -13,7 +13,9 @@ from ....media.audio import Recording
 from ....media.images import Picture
 from ....media.nested import map_items
 from ..example import MediaItem, Video
+from ..templates.probing import any_of
 from ..templates.template import ChatTemplate
+from ..templates.token_sets import TokenSet
 from . import processors
 from .audio import AudioFeatures
 from .base import Expansion, FamilyOptions, ModelFamily, kind_of
@@ -65,8 +67,10 @@ class TunedFamily(ModelFamily):
             if (kind in self.parts or kind is Media.AUDIO) and _renders(template, kind, token)
         }
         self._kinds = {token: kind for kind, token in self.placeholders.items()}
-        self._pattern = re.compile("|".join(map(re.escape, known.values())))
-        self._feature_ids = self.ids_of(*self.feature_tokens())
+        self._pattern = re.compile(f"({any_of(known.values()).pattern})")
+        self._is_feature = TokenSet(self.ids_of(*self.feature_tokens()))
+        visual_tokens = [token for kind, token in self.placeholders.items() if kind is not Media.AUDIO]
+        self._is_visual = TokenSet(self.ids_of(*visual_tokens))
         self._image_tokens: dict[Any, MediaTokens] = {}
 
     def placeholder_of(self, kind: Media) -> str | None:
@@ -101,7 +105,7 @@ class TunedFamily(ModelFamily):
         return self.placeholders[kind_of(item)], {}
 
     def tokens(self, media: list[MediaItem]) -> list[MediaTokens]:
-        return [self._tokens(item) for item in media]
+        return list(map(self._tokens, media))
 
     def length_settings(self) -> dict[str, Any]:
         return {**super().length_settings(), **processors.describe(self.processor, self.parts)}
@@ -111,7 +115,8 @@ class TunedFamily(ModelFamily):
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
         kinds = list(map(kind_of, media))
-        rendered = [self._kinds.get(token) for token in self._pattern.findall(text)]
+        pieces = self._pattern.split(text)  # every second one is a placeholder
+        rendered = list(map(self._kinds.get, pieces[1::2]))
         tokens = self.tokens(media)
         if rendered != kinds:
             if self.needs_media_order or len(rendered) != len(kinds):
@@ -121,12 +126,11 @@ class TunedFamily(ModelFamily):
                 )
             queues = {kind: [n for n in range(len(kinds)) if kinds[n] is kind] for kind in set(kinds)}
             tokens = [tokens[queues[kind].pop(0)] for kind in rendered if kind]
-        texts = (item.text for item in tokens)
-        runs = tuple(run for item in tokens for run in item.runs)
-        return Expansion(self._pattern.sub(lambda _: next(texts), text), runs)
+        pieces[1::2] = [item.text for item in tokens]
+        return Expansion("".join(pieces), tuple([run for item in tokens for run in item.runs]))
 
     def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
-        return _is_any(ids, self._feature_ids)
+        return self._is_feature(ids)
 
     def decode(self, media: list[MediaItem], context: str) -> tuple[list[Decoded], dict[str, torch.Tensor]]:
         def decoded(item: MediaItem) -> Decoded:
@@ -143,9 +147,8 @@ class TunedFamily(ModelFamily):
         return tensors
 
     def positions(self, ids: np.ndarray, media: list[MediaItem]) -> np.ndarray:
-        visual = [token for kind, token in self.placeholders.items() if kind is not Media.AUDIO]
         blocks = [block for tokens in self.tokens(media) for block in tokens.blocks]
-        return mrope_positions(_is_any(ids, self.ids_of(*visual)), blocks, self.position_dtype)
+        return mrope_positions(self._is_visual(ids), blocks, self.position_dtype)
 
     def recordings(self, media: list[MediaItem]) -> list[Recording]:
         """The clips that the model hears, in the order of their tokens."""
@@ -190,13 +193,6 @@ def unfit(picture: Picture, error: Exception) -> DataError:
         "too_narrow",
         f"the image is {picture.width}×{picture.height}, which the model can't take ({error}). Crop it.",
     )
-
-
-def _is_any(ids: np.ndarray, wanted: list[int]) -> np.ndarray:
-    found = ids == wanted[0]
-    for token in wanted[1:]:  # for so few, this is much faster than np.isin
-        found |= ids == token
-    return found
 
 
 def _renders(template: ChatTemplate, kind: Media, token: str) -> bool:

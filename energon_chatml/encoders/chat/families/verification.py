@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import torch
 
 from ....errors import DataError
 from ....media.audio import Recording
@@ -79,12 +78,14 @@ def _has_same_ids(family: TunedFamily, template: ChatTemplate, item: MediaItem) 
 
 def _differing_tensor(ours: dict[str, Any], expected: Any) -> str | None:
     for name, value in expected.items():
-        value = torch.as_tensor(value).double()
+        value = np.asarray(value)
         if name not in ours:
             if value.any():  # some tokenizers add token types that are all zero
                 return name
             continue
-        own = torch.as_tensor(ours[name]).double()
-        if own.shape != value.shape or not torch.allclose(own, value, rtol=0, atol=_TOLERANCE):
+        own = np.asarray(ours[name])
+        if own.shape != value.shape:
+            return name
+        if not (np.array_equal(own, value) or np.allclose(own, value, rtol=0, atol=_TOLERANCE)):
             return name
     return None

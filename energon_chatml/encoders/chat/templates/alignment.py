@@ -12,6 +12,7 @@ import numpy as np
 
 from ....errors import DataError
 from .escaping import EscapingTokenizer
+from .token_sets import TokenSet
 
 _LONGEST_CACHED_TEXT, _CACHED_TEXTS = 64, 10_000
 
@@ -19,8 +20,7 @@ _LONGEST_CACHED_TEXT, _CACHED_TEXTS = 64, 10_000
 class Aligner:
     def __init__(self, hf_tokenizer: Any, tokenizer: EscapingTokenizer, control_ids: Collection[int]) -> None:
         self._tokenizer, self._hf_tokenizer = tokenizer, hf_tokenizer
-        self._is_control = np.zeros(max(len(hf_tokenizer), max(control_ids, default=0) + 1), bool)
-        self._is_control[list(control_ids)] = True
+        self._is_control = TokenSet(control_ids)
         self._short_texts: dict[str, list[int]] = {}
         # Text is tokenized as a continuation by putting a token before it. Some tokenizers add a space then.
         self._lead_token = self._decode(sorted(control_ids)[:1])
@@ -33,7 +33,7 @@ class Aligner:
             return self._encode_in_two(text, places, cut)
         ids = self._tokenizer.encode(text)
         starts = [match.start() for match in self._tokenizer.control.finditer(text)]
-        control_indexes = self._is_control.take(ids).nonzero()[0].tolist()
+        control_indexes = self._is_control(ids).nonzero()[0].tolist()
         if len(starts) != len(control_indexes):
             raise DataError("template_refused", "the tokenizer splits one of the template's special tokens.")
         indexes = []
@@ -41,12 +41,12 @@ class Aligner:
             before = bisect_left(starts, place) - 1
             start, first = (starts[before], control_indexes[before]) if before >= 0 else (0, 0)
             alone = self._encode_short(text[start:place])
-            if (len(alone) == 1 and before >= 0) or ids[first : first + len(alone)].tolist() == alone:
-                indexes.append(first + len(alone))
-            else:
-                indexes.append(
-                    first + self._tokens_within(alone, ids[first : first + len(alone) + 8].tolist())
-                )
+            count = len(alone)
+            is_one_control_token = count == 1 and before >= 0
+            if not is_one_control_token and ids[first : first + count].tolist() != alone:
+                # A token reaches across the place, so the text before it has other tokens than it has alone.
+                count = self._tokens_within(alone, ids[first : first + count + 8].tolist())
+            indexes.append(first + count)
         return ids, indexes
 
     def would_merge(self, prompt_end: str, answer_start: str) -> bool:

@@ -4,20 +4,18 @@ import functools
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import jinja2.nodes
-
 from ....conversation import Turn
 from ....errors import DataError
+from .sandbox import compiled, variables_read_by
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
 
 _STOCK_MODULES = ("transformers.tokenization_utils_base", "transformers.processing_utils")
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 _logger = logging.getLogger("energon_chatml")
 
 
@@ -45,9 +43,8 @@ class Renderer:
                     add_generation_prompt=prompt,
                     **self.options,
                 )
-            return _compiled(self.owner.chat_template)(
-                self._variables, messages=messages, tools=tools or None, add_generation_prompt=prompt
-            )
+            chat = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+            return compiled(self.owner.chat_template)(self._variables | chat)
         except Exception as error:  # a template is a program, and can fail in any way
             raise DataError(
                 "template_refused",
@@ -64,8 +61,7 @@ class Renderer:
         """Those of `variables` that the template doesn't use. A message's field of that name is no use."""
         if not (variables := list(variables)):
             return []
-        names = _sandbox_of(self.source).parse(self.source).find_all(jinja2.nodes.Name)
-        read = {name.name for name in names if name.ctx == "load"}
+        read = variables_read_by(self.source)
         return [variable for variable in variables if variable not in read]
 
     @functools.cached_property
@@ -100,35 +96,6 @@ def find_renderer(processor: Any, options: dict[str, Any]) -> Renderer | None:
                 _logger.warning("template_kwargs has %r, which the chat template never reads.", variable)
             return render
     return None
-
-
-def _sandbox_of(source: str) -> Any:
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    return _compile_jinja_template(source).environment
-
-
-@functools.lru_cache(maxsize=32)
-def _compiled(source: str) -> Callable[..., str]:
-    """The template in transformers' own sandbox, which gives the same answers here, only sooner."""
-    sandbox = _sandbox_of(source).overlay()
-    checked_getattr, is_safe = sandbox.getattr, sandbox.is_safe_attribute
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    def quick_getattr(value: Any, name: str) -> Any:
-        if type(value) is dict and name not in _DICT_ATTRIBUTES:  # such as message.role
-            return value[name] if name in value else sandbox.undefined(obj=value, name=name)
-        return checked_getattr(value, name)
-
-    def remembered_is_safe(value: Any, name: str, attribute: Any) -> bool:
-        if (key := (type(value), name)) not in verdicts:
-            verdicts[key] = is_safe(value, name, attribute)
-        return verdicts[key]
-
-    sandbox.getattr, sandbox.is_safe_attribute = quick_getattr, remembered_is_safe
-    template = sandbox.from_string(source)
-    template.globals = dict(template.globals)  # a ChainMap, which each rendering would walk twice
-    return template.render
 
 
 def _add_call_ids(messages: list[Message]) -> None:

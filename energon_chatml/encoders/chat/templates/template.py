@@ -19,6 +19,7 @@ from .escaping import EscapingTokenizer
 from .probing import any_of
 from .rendering import Renderer, Tools
 from .thoughts import find_marks
+from .token_sets import TokenSet
 
 #: A start and an end in a text.
 Span = tuple[int, int]
@@ -52,6 +53,7 @@ class ChatTemplate:
         self.media_tokens = {
             token: added[token] for token in added if token in media_tokens or _MEDIA_TOKEN.fullmatch(token)
         }
+        self.is_media = TokenSet(self.media_tokens.values())
         named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
         control = {*self.media_tokens, *added.keys() & named, *(traits.structure if traits else ())}
         openers = traits.openers if traits else ()
