@@ -5,28 +5,37 @@ import posixpath
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from megatron.energon import BaseWebdatasetFactory, Sample, WorkerConfig, load_dataset
+from megatron.energon import (
+    BaseWebdatasetFactory,
+    Sample,
+    SampleDecoder,
+    SavableDataset,
+    WorkerConfig,
+    load_dataset,
+)
 from megatron.energon.epathlib import EPath
 from multistorageclient.types import RetryableError
 
 from .. import storage
 from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError, place_of
-from .names import IS_ENERGON_8, EmptyDatasetError, FieldAccessError, restore_key
+from .names import IS_ENERGON_8, EmptyDatasetError, FieldAccessError, Tags, restore_key
 from .shard_reader import Parts, ShardReader
 from .stock import subset_range
+from .tar_files import StoredSample
 from .urls import accept_s3_urls
 
 _ATTEMPTS_TO_OPEN = 3
 
+DatasetPath: TypeAlias = storage.PathName | EPath
 #: A dataset, a metadataset, or pairs of either and its weight. With no weights, each comes once an epoch.
-DataSource: TypeAlias = storage.PathName | EPath | Sequence[tuple[storage.PathName | EPath, float | None]]
+DataSource: TypeAlias = DatasetPath | Sequence[tuple[DatasetPath, float | None]]
 
 
 class Shard(NamedTuple):
@@ -39,7 +48,7 @@ class Shard(NamedTuple):
 class Dataset:
     """One split of one dataset, as a member of a blend."""
 
-    factory: Any
+    factory: BaseWebdatasetFactory
     weight: float | None = None
     repetitions: float = 1
     #: The name of its folder, with as many of the folders above as it takes to tell it from the others.
@@ -55,7 +64,7 @@ class Dataset:
         self.name = self.path.name
 
     @property
-    def tags(self) -> Mapping[str, Any]:
+    def tags(self) -> Tags:
         return getattr(self._tar_factories[0], "tags" if IS_ENERGON_8 else "subflavors", None) or {}
 
     @cached_property
@@ -87,15 +96,15 @@ class Dataset:
             return range(max(bounds.start, used.start), min(bounds.stop, used.stop))
         return used[slice(*used.searchsorted([bounds.start, bounds.stop]))].tolist()
 
-    def selection(self) -> tuple[Any, ...]:
+    def selection(self) -> tuple[int, int, str | bool]:
         """What decides `indexes`. A large filter's file is quicker to look at than to read."""
         view = getattr(self.factory, "filter_view", None)
         filter_stamp = view is not None and file_stamp(storage.as_path(view._index_path))
         return self._subset.start, self._subset.stop, filter_stamp
 
-    def reading_settings(self) -> list[Any]:
+    def reading_settings(self) -> list[object]:
         """The code and settings that make a sample of a shard's bytes."""
-        settings = [getattr(self.factory, "_sample_joiner", None)]
+        settings: list[object] = [getattr(self.factory, "_sample_joiner", None)]
         for factory in self._tar_factories:
             settings += [type(factory), factory.__sample_type__, factory._sample_loader, factory.part_filter]
             settings += [getattr(factory, "media_settings", None), sorted(factory.sample_excludes)]
@@ -112,7 +121,7 @@ class Dataset:
         if not self.is_joined:
             self._reader.announce(index)
 
-    def fetch(self, index: int) -> bytes:
+    def fetch(self, index: int) -> StoredSample:
         """The sample's stored bytes. Threads may call this side by side."""
         return b"" if self.is_joined else self._reader.fetch(index)
 
@@ -120,7 +129,7 @@ class Dataset:
         """The stored bytes of some rising indexes of one shard."""
         return (b"" for _ in indexes) if self.is_joined else self._reader.fetch_in_order(indexes)
 
-    def parts(self, index: int, data: bytes | None = None) -> Parts | None:
+    def parts(self, index: int, data: StoredSample | None = None) -> Parts | None:
         """The undecoded parts, or None if split.yaml excludes the sample. `data` is what `fetch` gave."""
         if not self.is_joined:
             return self._reader[index] if data is None else self._reader.parse(index, data)
@@ -141,7 +150,7 @@ class Dataset:
         ]
 
     @property
-    def _tar_factories(self) -> list[Any]:
+    def _tar_factories(self) -> list[BaseWebdatasetFactory]:
         return self.factory.inner_datasets if self.is_joined else [self.factory]
 
     @cached_property
@@ -149,7 +158,7 @@ class Dataset:
         return ShardReader(self.factory, self.factory.part_filter)
 
     @cached_property
-    def _joined(self) -> Any:
+    def _joined(self) -> SavableDataset:
         return self.factory.build()
 
 
@@ -159,7 +168,7 @@ class Blend(NamedTuple):
     weight_unit: str = "samples"
 
 
-def open_blend(source: DataSource, split: str, decoder: Any) -> Blend:
+def open_blend(source: DataSource, split: str, decoder: SampleDecoder) -> Blend:
     if isinstance(source, list | tuple):
         blend = Blend(
             [dataset for path, weight in source for dataset in _open_weighted(path, weight, split, decoder)]
@@ -190,7 +199,7 @@ def _local_stamp(path: str) -> str:
     return f"{status.st_size} bytes, {status.st_mtime_ns}, {status.st_ctime_ns}, {path}"
 
 
-def _shard_stamps(factory: Any) -> list[str]:
+def _shard_stamps(factory: BaseWebdatasetFactory) -> list[str]:
     folder = storage.as_path(factory.path)
     if isinstance(folder, Path):
         return [_local_stamp(os.path.join(folder, shard.name)) for shard in factory.shards]
@@ -203,7 +212,9 @@ def _shard_stamps(factory: Any) -> list[str]:
     return [info.stamp if info else "missing" for info in found]
 
 
-def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) -> list[Dataset]:
+def _open_weighted(
+    path: DatasetPath, weight: float | None, split: str, decoder: SampleDecoder
+) -> list[Dataset]:
     """A metadataset's members share its weight, by their own weights if they have any."""
     datasets = _open(path, split, decoder).datasets
     if weight is not None:
@@ -214,22 +225,17 @@ def _open_weighted(path: Any, weight: float | None, split: str, decoder: Any) ->
     return datasets
 
 
-def _open(path: Any, split: str, decoder: Any) -> Blend:
+def _open(path: DatasetPath, split: str, decoder: SampleDecoder) -> Blend:
     name = storage.energon_name(path)
     try:
-        loaded = _load(name, split, decoder)
+        return _load(name, split, decoder)
     except UserError:
         raise
     except Exception as error:  # Energon asserts, and passes on whatever its YAML parser raises
         raise _explained(error, str(path), split) from error
-    datasets = [
-        Dataset(entry.dataset, entry.weight, 1 if entry.repetitions is None else entry.repetitions)
-        for entry in loaded.datasets
-    ]
-    return Blend(datasets, getattr(loaded, "blend_weight_unit", "samples"))
 
 
-def _load(name: str, split: str, decoder: Any) -> Any:
+def _load(name: str, split: str, decoder: SampleDecoder) -> Blend:
     """Energon reads several small files, and doesn't try again if the storage refuses to look one up.
 
     It may also read the list of shards just before an append ends, and the splits just after.
@@ -237,10 +243,15 @@ def _load(name: str, split: str, decoder: Any) -> Any:
     accept_s3_urls()
     alone = WorkerConfig(rank=0, world_size=1, num_workers=0)
 
-    def load() -> Any:
-        return load_dataset(name).get_datasets(
+    def load() -> Blend:
+        loaded = load_dataset(name).get_datasets(
             training=False, split_part=split, worker_config=alone, decoder=decoder
         )
+        datasets = [
+            Dataset(entry.dataset, entry.weight, 1 if entry.repetitions is None else entry.repetitions)
+            for entry in loaded.datasets
+        ]
+        return Blend(datasets, getattr(loaded, "blend_weight_unit", "samples"))
 
     for attempt in range(1, _ATTEMPTS_TO_OPEN):
         try:

@@ -23,7 +23,9 @@ __all__ = [
     "split_name_re",
 ]
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
+#: The settings that a blend's YAML gives to a dataset. Energon 7 calls them subflavors.
+Tags = Mapping[str, Any]
 
 IS_ENERGON_8 = hasattr(megatron.energon, "Recipe")
 
@@ -45,8 +47,7 @@ if IS_ENERGON_8:
     from megatron.energon.flavors.common.sample_record import IndexedRestoreKey as _IndexedRestoreKey
 
 
-def tags_of(sample: object) -> Mapping[str, Any]:
-    """The settings that a blend gave to a sample's dataset. Energon 7 calls them subflavors."""
+def tags_of(sample: object) -> Tags:
     return getattr(sample, "__tags__" if IS_ENERGON_8 else "__subflavors__", None) or {}
 
 
@@ -55,6 +56,6 @@ def size_metric(unit: str) -> Callable[[Method], Method]:
     return megatron.energon.sample_size_metric(unit) if IS_ENERGON_8 else lambda method: method
 
 
-def restore_key(index: int) -> Any:
+def restore_key(index: int) -> object:
     """The key under which Energon asks a webdataset for a sample again."""
     return _IndexedRestoreKey(kind="Webdataset", index=index) if IS_ENERGON_8 else ("Webdataset", index)

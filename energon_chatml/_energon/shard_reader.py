@@ -2,25 +2,28 @@
 
 import io
 import re
-import struct
 import tarfile
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
-from megatron.energon import SourceInfo
+from megatron.energon import BaseWebdatasetFactory, SourceInfo
 
 from .. import storage
 from ..errors import UserError
 from .names import restore_key, skip_meta_re, split_name_re
-from .tar_files import close_shards, open_shard
+from .tar_files import StoredSample, Tar, close_shards, open_shard
 
 _BLOCK = 512
 _RENAMING_HEADER = re.compile(rb" (path|size|GNU\.sparse\.\w+)=")
 
+T = TypeVar("T")
+#: A sample's parts by extension, and Energon's `__key__` and the like. Decoders put what they like in it.
 Parts = dict[str, Any]
+#: A file's name, start and size.
+_Member = tuple[str, int, int]
 
 
 class DamagedShardError(UserError):
@@ -30,7 +33,7 @@ class DamagedShardError(UserError):
 class ShardReader:
     """Gives what Energon's own tar reader gives for a factory's shards, and can stand in for it."""
 
-    def __init__(self, factory: Any, part_filter: Callable[[str], bool] | None) -> None:
+    def __init__(self, factory: BaseWebdatasetFactory, part_filter: Callable[[str], bool] | None) -> None:
         self._base_path, self.shards, self._is_included = factory.path, factory.shards, factory.sample_filter
         self._is_wanted = part_filter
         self.folder = storage.as_path(factory.path)
@@ -54,7 +57,7 @@ class ShardReader:
         """Let the disk start on a sample that will be fetched soon."""
         self._at(index, lambda tar, place: tar.announce(place))
 
-    def fetch(self, index: int) -> bytes:
+    def fetch(self, index: int) -> StoredSample:
         """The sample's stretch of the tar."""
         return self._at(index, lambda tar, place: tar.read(place))
 
@@ -64,12 +67,9 @@ class ShardReader:
         places = (index - self.starts[number] for index in indexes)
         stored = self._at(indexes[0], lambda tar, _: tar.read_in_order(places))
         for index in indexes:
-            try:
-                yield next(stored)
-            except (ValueError, struct.error, FileNotFoundError) as error:
-                raise self._damaged(index, error) from None
+            yield self._at(index, lambda tar, place: next(stored))
 
-    def parse(self, index: int, data: bytes) -> Parts | None:
+    def parse(self, index: int, data: StoredSample) -> Parts | None:
         """The sample's wanted parts, or None if split.yaml excludes it."""
         try:
             members = _plain_members(data)
@@ -89,7 +89,7 @@ class ShardReader:
             **parts,
         }
 
-    def _grouped(self, data: bytes, members: list[tuple[str, int, int]]) -> tuple[str, dict[str, bytes]]:
+    def _grouped(self, data: StoredSample, members: list[_Member]) -> tuple[str, dict[str, bytes]]:
         keys, parts = set(), {}
         for name, start, size in members:
             if (match := split_name_re.match(name)) and not skip_meta_re.match(name):
@@ -102,12 +102,12 @@ class ShardReader:
             raise ValueError(f"{len(keys)} keys are where one sample should be")
         return keys.pop(), parts
 
-    def _at(self, index: int, action: Callable[[Any, int], Any]) -> Any:
+    def _at(self, index: int, action: Callable[[Tar, int], T]) -> T:
         number = self.shard_number(index)
         try:
             tar = open_shard(self._name, self.folder, self.shards[number].name)
             return action(tar, index - self.starts[number])
-        except (ValueError, struct.error, FileNotFoundError) as error:
+        except (ValueError, FileNotFoundError) as error:
             raise self._damaged(index, error) from None
 
     def _damaged(self, index: int, cause: Exception) -> DamagedShardError:
@@ -119,8 +119,8 @@ class ShardReader:
         )
 
 
-def _plain_members(data: bytes) -> list[tuple[str, int, int]] | None:
-    """Each file's name, start and size, or None if a header is anything but the plainest kind."""
+def _plain_members(data: StoredSample) -> list[_Member] | None:
+    """The sample's files, or None if a header is anything but the plainest kind."""
     members, offset = [], 0
     while offset < len(data):
         header = data[offset : offset + _BLOCK]
@@ -136,13 +136,13 @@ def _plain_members(data: bytes) -> list[tuple[str, int, int]] | None:
         offset = start + -(-size // _BLOCK) * _BLOCK
         if header[156:157] != b"x":
             members.append((header[:100].partition(b"\0")[0].decode(errors="surrogateescape"), start, size))
-        elif _RENAMING_HEADER.search(data, start, start + size):  # webdataset's hold only a fractional mtime
+        elif _RENAMING_HEADER.search(data[start : start + size]):  # webdataset's hold only an mtime
             return None
     return members
 
 
-def _any_members(data: bytes) -> Iterator[tuple[str, int, int]]:
-    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+def _any_members(data: StoredSample) -> Iterator[_Member]:
+    with tarfile.open(fileobj=io.BytesIO(data[:]), mode="r:") as tar:
         for member in tar:
             if member.issparse():
                 raise ValueError(f"{member.name} is stored as a sparse file")

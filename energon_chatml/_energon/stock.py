@@ -1,7 +1,9 @@
 """What our factories change in the datasets that stock Energon builds from them."""
 
 import math
-from typing import Any
+from typing import Protocol
+
+from megatron.energon import BaseWebdatasetFactory, SavableDataset
 
 from .names import IS_ENERGON_8, restore_key
 from .shard_reader import Parts, ShardReader
@@ -10,7 +12,15 @@ _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 _LONGEST_RUN, _LEAST_RUNS = 32, 1 << 14
 
 
-def improve_reading(factory: Any, dataset: Any, *, interleave: bool) -> None:
+class Reader(Protocol):
+    """What Energon's sampler asks of the reader of a dataset's shards."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int) -> Parts | None: ...
+    def close(self) -> None: ...
+
+
+def improve_reading(factory: BaseWebdatasetFactory, dataset: SavableDataset, *, interleave: bool) -> None:
     """Give `dataset`, which `factory.build` returned, our quicker reader of local shards."""
     sampler = dataset.dataset
     reader = sampler.reader if IS_ENERGON_8 else sampler.join_readers[0]
@@ -27,7 +37,7 @@ def improve_reading(factory: Any, dataset: Any, *, interleave: bool) -> None:
         sampler.join_readers = [reader]
 
 
-def subset_range(factory: Any, count: int | None = None) -> range:
+def subset_range(factory: BaseWebdatasetFactory, count: int | None = None) -> range:
     """The samples of a factory that its metadataset's `subset` leaves."""
     subset, count = getattr(factory, "subset", None), len(factory) if count is None else count
     return range(count) if subset is None else range(*subset.compute_subset(count))
@@ -41,7 +51,7 @@ class InterleavedReader:
     runs of samples lie a golden section of the dataset apart, which leaves the most even gaps.
     """
 
-    def __init__(self, reader: Any, used: range) -> None:
+    def __init__(self, reader: Reader, used: range) -> None:
         self._reader, self._first = reader, used.start
         self._run = min(max(len(used) // _LEAST_RUNS, 1), _LONGEST_RUN)
         self._runs = len(used) // self._run
@@ -67,6 +77,6 @@ class InterleavedReader:
             self._reader.worker_close()
 
 
-def decoded_fields(factory: Any, parts: Parts) -> Parts:
+def decoded_fields(factory: BaseWebdatasetFactory, parts: Parts) -> Parts:
     """A sample's fields, from the factory's decoder and then its sample loader."""
     return factory._sample_loader(factory._decoder(parts))

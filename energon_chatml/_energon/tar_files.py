@@ -2,21 +2,44 @@
 
 import os
 import resource
-import struct
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from .. import storage
 from ..storage import AnyPath, RemotePath
+from .tar_index import bounds_in, entries_of
 
 # An open shard takes two descriptors. All the readers of a process share a quarter of its limit.
 _OPEN_SHARDS = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 128)
 # A remote index is fetched in pages. Those that a process keeps cover 8 million samples, in 64 MB.
 _SAMPLES_IN_PAGE, _KEPT_PAGES = 1024, 8192
 _BYTES_IN_REQUEST, _REQUESTS_AHEAD = 4 << 20, 4
+#: Up to this size, one read of a whole sample is quicker than a read for each header and part.
+LARGE_SAMPLE_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class LargeSample:
+    """A sample that stays on the disk until it is sliced, so that each of its parts is copied only once."""
+
+    tar: "LocalTar"
+    start: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> bytes:
+        start, stop, _ = span.indices(self.size)
+        return self.tar.read_range(self.start + start, stop - start)
+
+
+#: A sample's stretch of its tar, headers included.
+StoredSample = bytes | LargeSample
 
 
 class LocalTar:
@@ -28,17 +51,21 @@ class LocalTar:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._tar, *self._span(place), os.POSIX_FADV_WILLNEED)
 
-    def read(self, place: int) -> bytes:
+    def read(self, place: int) -> StoredSample:
         start, size = self._span(place)
-        return _whole(os.pread(self._tar, size, start), size)
+        return LargeSample(self, start, size) if size > LARGE_SAMPLE_BYTES else self.read_range(start, size)
 
     def read_in_order(self, places: Iterable[int]) -> Iterator[bytes]:
         """The operating system reads ahead by itself."""
-        return map(self.read, places)
+        return (self.read_range(*self._span(place)) for place in places)
+
+    def read_range(self, start: int, size: int) -> bytes:
+        return _whole(os.pread(self._tar, size, start), size)
 
     def _span(self, place: int) -> tuple[int, int]:
-        start, end = struct.unpack("<2Q", os.pread(self._index, 16, 8 * place))
-        if not start < end <= self._size:
+        offset, size = entries_of(place, 1)
+        start, end = bounds_in(os.pread(self._index, size, offset))
+        if end > self._size:
             raise ValueError(f"its index points to bytes {start:,} to {end:,} of {self._size:,}")
         return start, end - start
 
@@ -82,10 +109,7 @@ class RemoteTar:
 
     def _bounds(self, place: int) -> tuple[int, int]:
         number, in_page = divmod(place, _SAMPLES_IN_PAGE)
-        start, end = struct.unpack_from("<2Q", _page(self._reader, self._path, number).offsets(), 8 * in_page)
-        if start >= end:
-            raise ValueError(f"its index points to bytes {start:,} to {end:,}")
-        return start, end
+        return bounds_in(_page(self._reader, self._path, number).offsets(), in_page)
 
 
 class _Page:
@@ -98,8 +122,8 @@ class _Page:
     def offsets(self) -> bytes:
         with self._lock:
             if not self._offsets:
-                size = 8 * _SAMPLES_IN_PAGE
-                self._offsets = self._index.read_range(self._number * size, size + 8)
+                first = self._number * _SAMPLES_IN_PAGE
+                self._offsets = self._index.read_range(*entries_of(first, _SAMPLES_IN_PAGE))
             return self._offsets
 
 
@@ -111,8 +135,11 @@ def _page(reader: str, tar: RemotePath, number: int) -> _Page:
 os.register_at_fork(after_in_child=_page.cache_clear)  # a thread of the parent may hold a page's lock
 
 
+Tar = LocalTar | RemoteTar
+
+
 @lru_cache(_OPEN_SHARDS)
-def open_shard(reader: str, folder: AnyPath, name: str) -> LocalTar | RemoteTar:
+def open_shard(reader: str, folder: AnyPath, name: str) -> Tar:
     """`reader` is part of the key, so that a new reader never gets a file that was replaced since."""
     path = folder / name
     return LocalTar(path) if isinstance(path, Path) else RemoteTar(path, reader)

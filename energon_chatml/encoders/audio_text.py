@@ -1,13 +1,12 @@
 """The task encoder for audio clips with text."""
 
 import random
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from megatron.energon import Sample
 
+from .._energon.names import Tags
 from ..errors import DataError
 from ..flavors import AudioTextSample
 from ..media.audio import Recording, as_recording
@@ -21,10 +20,17 @@ from .transport import allocate, outbound
 class _Clip(Item):
     recording: Recording
     text: str
-    waveform: Any = None
 
 
-class AudioTextTaskEncoder(BaseEncoder):
+@dataclass(kw_only=True, slots=True)
+class _Crop(Item):
+    """It lets go of the recording's file, which can be many times larger."""
+
+    waveform: np.ndarray
+    text: str
+
+
+class AudioTextTaskEncoder(BaseEncoder[_Clip, _Crop]):
     """Makes batches of `{"audio_text": {"text": [...], "waveform": [B, 1, N], "lengths": [B]}}`.
 
     Clips are averaged to mono and resampled. A longer one is cropped to `clip_seconds`, at a seeded random
@@ -42,7 +48,7 @@ class AudioTextTaskEncoder(BaseEncoder):
             self.wanted_drops = frozenset({"too_short"})
         self._length = round(sampling_rate * clip_seconds)
 
-    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+    def length_settings(self, tags: Tags) -> dict[str, object]:
         return {"min_seconds": self._min_seconds}
 
     def encode(self, sample: Sample, origin: Origin) -> list[_Clip]:
@@ -56,14 +62,14 @@ class AudioTextTaskEncoder(BaseEncoder):
             )
         return [_Clip(recording=recording, text=sample.text)]
 
-    def decode(self, item: _Clip, seed: int | None) -> _Clip:
+    def decode(self, item: _Clip, seed: int | None) -> _Crop:
         start, spare = 0, int(item.recording.seconds * self._sampling_rate) - self._length
         if seed is not None and spare > 0:
             start = random.Random(seed).randint(0, spare)
-        item.waveform = item.recording.mono(self._sampling_rate, start=start, length=self._length)
-        return item
+        waveform = item.recording.mono(self._sampling_rate, start=start, length=self._length)
+        return _Crop(waveform=waveform, text=item.text)
 
-    def collate(self, rows: list[list[_Clip]], *, packed: bool) -> Batch:
+    def collate(self, rows: list[list[_Crop]], *, packed: bool) -> Batch:
         items = [item for row in rows for item in row]
         waveforms = allocate((len(items), 1, self._length), np.float32)
         for row, item in zip(waveforms[:, 0], items, strict=True):

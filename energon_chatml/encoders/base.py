@@ -1,25 +1,29 @@
 """What our task encoders share: the order of work, and the counting of dropped samples."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 import torch
 import xxhash
-from megatron.energon import Sample, TaskEncoder, WorkerConfig, stateless
+from megatron.energon import Sample, SavableDataset, TaskEncoder, WorkerConfig, stateless
 
-from .._energon.names import FatalSampleError, SkipSample, size_metric
+from .._energon.names import FatalSampleError, SkipSample, Tags, size_metric
 from ..errors import DataError, UserError
 from ..flavors.parts import HeaderDecoder
-from .batches import map_tensors
+from .batches import SampleBatch, map_tensors
 from .counts import SharedCounts
 from .items import Item, Origin, Size
 
 MAX_DROPS_IN_A_ROW = 10_000
 
+#: An encoder's items, before and after their media are decoded.
+Encoded = TypeVar("Encoded", bound=Item)
+Decoded = TypeVar("Decoded", bound=Item)
 
-class BaseEncoder(TaskEncoder):
+
+class BaseEncoder(TaskEncoder, Generic[Encoded, Decoded]):
     """Subclasses `encode` a sample from its headers, `decode` an item once it has a place, and `collate`.
 
     A `DataError` in the first two drops that sample, which is counted and logged. Any other `UserError`
@@ -43,26 +47,26 @@ class BaseEncoder(TaskEncoder):
         self._batch_size: int | None = None
         self._packing = False
 
-    def encode(self, sample: Sample, origin: Origin) -> list[Any]:
+    def encode(self, sample: Sample, origin: Origin) -> list[Encoded]:
         """The sample's items, with media still encoded. The same sample must always give the same items."""
         raise NotImplementedError
 
-    def size_of(self, item: Any) -> Size:
+    def size_of(self, item: Encoded) -> Size:
         return Size()
 
-    def tokens_of(self, item: Any) -> list[np.ndarray]:
+    def tokens_of(self, item: Encoded) -> list[np.ndarray]:
         """The item's ids and mask, as contiguous arrays. A checkpoint is refused if they have changed."""
         return []
 
-    def decode(self, item: Any, seed: int | None) -> Any:
+    def decode(self, item: Encoded, seed: int | None) -> Decoded:
         """The item with its media decoded. `seed` differs each time the item comes; None in evaluation."""
         raise NotImplementedError
 
-    def collate(self, rows: list[list[Any]], *, packed: bool) -> Any:
+    def collate(self, rows: list[list[Decoded]], *, packed: bool) -> SampleBatch:
         """The batch of `rows`, each a list of decoded items. An empty row carries no loss."""
         raise NotImplementedError
 
-    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+    def length_settings(self, tags: Tags) -> dict[str, object]:
         """All that decides what `encode` and `size_of` give for a dataset with these tags, by users' names.
 
         Cached lengths are keyed by it, and a checkpoint is refused if it differs. A value may be any data,
@@ -74,11 +78,11 @@ class BaseEncoder(TaskEncoder):
         """The model's config.json, if there is one, from which the planner estimates a row's cost."""
         return None
 
-    def freeze(self, item: Any) -> bytes | None:
+    def freeze(self, item: Encoded) -> bytes | None:
         """The item as bytes for the cache, where its sample is too long to encode again for each item."""
         return None
 
-    def thaw(self, data: bytes) -> Any:
+    def thaw(self, data: bytes) -> Encoded:
         raise NotImplementedError
 
     @property
@@ -101,7 +105,7 @@ class BaseEncoder(TaskEncoder):
         encoder._packing = packed
         return encoder
 
-    def items_of(self, sample: Sample, label: str = "") -> list[Item]:
+    def items_of(self, sample: Sample, label: str = "") -> list[Encoded]:
         """`encode`, with the sample's origin on each item and in each error."""
         origin = Origin.of(sample, label)
         try:
@@ -114,7 +118,7 @@ class BaseEncoder(TaskEncoder):
             item.__key__, item.__restore_key__, item.origin = origin.key, sample.__restore_key__, origin
         return items
 
-    def decoded(self, item: Item, seed: int | None) -> Item | None:
+    def decoded(self, item: Encoded, seed: int | None) -> Decoded | None:
         """`decode`, with the item's notes counted. An item that fails is counted too, and gives None."""
         try:
             decoded = self.decode(item, seed)
@@ -124,6 +128,8 @@ class BaseEncoder(TaskEncoder):
         except UserError as error:
             raise UserError(f"{item.origin.place}: {error}") from error
         self._drops_in_a_row["decode"] = 0
+        decoded.__key__, decoded.__restore_key__ = item.__key__, item.__restore_key__
+        decoded.origin = item.origin
         for reason, message in item.notes:
             self.count(reason, f"{item.origin.place}: {message}")
         return decoded
@@ -131,7 +137,7 @@ class BaseEncoder(TaskEncoder):
     # Stock Energon's hooks. It logs and skips every error but a FatalSampleError.
 
     @stateless
-    def preencode_sample(self, sample: Sample) -> Iterator[Item]:
+    def preencode_sample(self, sample: Sample) -> Iterator[Encoded]:
         try:
             items = self.items_of(sample)
         except DataError as error:
@@ -143,7 +149,7 @@ class BaseEncoder(TaskEncoder):
         yield from items
 
     @stateless
-    def postencode_sample(self, item: Item) -> Item:
+    def postencode_sample(self, item: Encoded) -> Decoded:
         seed = None
         if self._training:  # both numbers are restored from a checkpoint
             worker_seed = WorkerConfig.active_worker_config.worker_seed()
@@ -157,7 +163,7 @@ class BaseEncoder(TaskEncoder):
         return decoded
 
     @stateless
-    def batch(self, items: list[Any]) -> Any:
+    def batch(self, items: list[Decoded]) -> SampleBatch:
         return self._stock_batch([[item] for item in items], packed=False)
 
     @size_metric("tokens")
@@ -168,10 +174,10 @@ class BaseEncoder(TaskEncoder):
     def sample_trained_tokens(self, sample: Sample) -> int:
         return sum(size.trained_tokens for size in self._sizes_of(sample))
 
-    def build_train_datasets(self, **settings: Any) -> Any:
+    def build_train_datasets(self, **settings: Any) -> SavableDataset:
         return TaskEncoder.build_train_datasets(self._bound(settings, training=True), **settings)
 
-    def build_val_datasets(self, **settings: Any) -> Any:
+    def build_val_datasets(self, **settings: Any) -> SavableDataset:
         return TaskEncoder.build_val_datasets(self._bound(settings, training=False), **settings)
 
     def check_can_pack(self) -> None:
@@ -182,7 +188,7 @@ class BaseEncoder(TaskEncoder):
         encoder._training, encoder._batch_size = training, settings["batch_size"]
         return encoder
 
-    def _stock_batch(self, rows: list[list[Any]], *, packed: bool) -> Any:
+    def _stock_batch(self, rows: list[list[Decoded]], *, packed: bool) -> SampleBatch:
         try:
             return self.collate(rows + [[] for _ in range(len(rows), self._batch_size or 0)], packed=packed)
         except UserError as error:
@@ -208,7 +214,7 @@ class BaseEncoder(TaskEncoder):
             )
 
 
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UserError(f"{name} is {value!r}, but it must be one of {', '.join(map(repr, choices))}.")
 

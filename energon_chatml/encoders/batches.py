@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,14 @@ class PlannedSample(NamedTuple):
     trained_tokens: int
 
 
+class SampleBatch(Protocol):
+    """What every kind of batch says about its samples."""
+
+    sample_keys: list[str]
+    samples: list[PlannedSample]
+    step_trained_tokens: int | None
+
+
 class Batch(dict[str, Any]):
     """A dict of what the model takes. What it doesn't take is in attributes, so `model(**batch)` works."""
 
@@ -29,7 +37,7 @@ class Batch(dict[str, Any]):
         #: `build_data_loader` sets these two. The second counts over all ranks and micro-batches of the step.
         self.samples: list[PlannedSample] = []
         self.step_trained_tokens: int | None = None
-        self.__restore_key__: tuple[Any, ...] = ()
+        self.__restore_key__: tuple[object, ...] = ()
 
 
 class VisualInputs(SimpleNamespace):
@@ -56,7 +64,7 @@ class FlatBatch:
     sample_keys: list[str] = field(default_factory=list)
     samples: list[PlannedSample] = field(default_factory=list)
     step_trained_tokens: int | None = None
-    __restore_key__: tuple[Any, ...] = field(default=(), repr=False)
+    __restore_key__: tuple[object, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         x, y, mask = self.x, self.y, self.y_mask

@@ -1,14 +1,15 @@
 """The task encoder for CLIP-style training and retrieval."""
 
-from collections.abc import Mapping
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from megatron.energon import CaptioningSample, Sample
 from PIL import Image
 
+from .._energon.names import Tags
 from ..conversation.values import as_text
 from ..errors import DataError, UserError
 from ..flavors import CaptionedImageSample
@@ -21,16 +22,26 @@ from .pixels import PixelSettings
 from .pretrained import pretrained
 from .transport import allocate, outbound
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedTokenizerBase
+
 
 @dataclass(kw_only=True, slots=True)
 class _Pair(Item):
     picture: Picture
     caption: str | None
-    id: Any
-    decoded: Any = None
+    id: object
 
 
-class CaptionedImageTaskEncoder(BaseEncoder):
+@dataclass(kw_only=True, slots=True)
+class _DecodedPair(Item):
+    #: uint8 [H, W, 3]. The tuned path has resized and cropped it already.
+    pixels: np.ndarray
+    caption: str | None
+    id: object
+
+
+class CaptionedImageTaskEncoder(BaseEncoder[_Pair, _DecodedPair]):
     """Makes batches of `input_ids`, `attention_mask`, `pixel_values` [B, 3, H, W] and the samples' `ids`.
 
     An image-only corpus gives pixels and ids alone.
@@ -45,8 +56,8 @@ class CaptionedImageTaskEncoder(BaseEncoder):
 
     def __init__(
         self,
-        tokenizer: Any,
-        image_processor: Any,
+        tokenizer: "str | os.PathLike[str] | PreTrainedTokenizerBase | None",
+        image_processor: "str | os.PathLike[str] | BaseImageProcessor",
         *,
         caption_max_len: int,
         pixels: str = "float32",
@@ -69,7 +80,7 @@ class CaptionedImageTaskEncoder(BaseEncoder):
                 f'Use "float32" with {type(self._processor).__name__}.'
             )
 
-    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
+    def length_settings(self, tags: Tags) -> dict[str, object]:
         return {"tokenizer": self.tokenizer is not None}
 
     def encode(self, sample: Sample, origin: Origin) -> list[_Pair]:
@@ -86,32 +97,29 @@ class CaptionedImageTaskEncoder(BaseEncoder):
             )
         ]
 
-    def size_of(self, item: _Pair) -> Size:
+    def size_of(self, item: _Pair | _DecodedPair) -> Size:
         """Pairs and lone images never share a batch, where the lone ones would train on empty captions."""
         return Size(kind=item.caption is None)
 
-    def batch_group_criterion(self, item: _Pair) -> tuple[int, None]:
+    def batch_group_criterion(self, item: _DecodedPair) -> tuple[int, None]:
         return self.size_of(item).kind, None
 
-    def decode(self, item: _Pair, seed: int | None) -> _Pair:
-        item.decoded = (
-            self._resize_and_crop(item.picture, self._settings)
-            if self._settings
-            else Image.fromarray(item.picture.pixels())
-        )
-        return item
+    def decode(self, item: _Pair, seed: int | None) -> _DecodedPair:
+        picture, settings = item.picture, self._settings
+        pixels = self._resize_and_crop(picture, settings) if settings else picture.pixels()
+        return _DecodedPair(pixels=pixels, caption=item.caption, id=item.id)
 
-    def collate(self, rows: list[list[_Pair]], *, packed: bool) -> Batch:
+    def collate(self, rows: list[list[_DecodedPair]], *, packed: bool) -> Batch:
         items = [item for row in rows for item in row]
         if not items:
             return self._empty_batch()
-        batch = Batch(self._pixels([item.decoded for item in items]), ids=[item.id for item in items])
+        batch = Batch(self._pixels([item.pixels for item in items]), ids=[item.id for item in items])
         batch.sample_keys = [item.__key__ for item in items]
         if items[0].caption is not None:
             batch.update(self._tokens(items))
         return batch
 
-    def to_device(self, batch: Any, device: torch.device | str) -> Any:
+    def to_device(self, batch: Batch, device: torch.device | str) -> Batch:
         moved = super().to_device(batch, device)
         if self._settings and (pixels := moved["pixel_values"]).dtype == torch.uint8:
             moved["pixel_values"] = pixels.new_empty(
@@ -128,7 +136,7 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         batch = self.collate([[self.decode(blank, None)]], packed=False)
         return Batch((name, value[:0]) for name, value in batch.items())
 
-    def _tokens(self, items: list[_Pair]) -> dict[str, torch.Tensor]:
+    def _tokens(self, items: list[_DecodedPair]) -> dict[str, torch.Tensor]:
         tokens = self.tokenizer(
             [item.caption for item in items],
             truncation=True,
@@ -145,9 +153,9 @@ class CaptionedImageTaskEncoder(BaseEncoder):
                 )
         return {name: outbound(np.array(tokens[name], np.int64)) for name in ("input_ids", "attention_mask")}
 
-    def _pixels(self, images: list[Any]) -> dict[str, Any]:
+    def _pixels(self, images: list[np.ndarray]) -> dict[str, torch.Tensor]:
         if self._settings is None:
-            return dict(self._processor(images=images, return_tensors="pt"))
+            return dict(self._processor(images=list(map(Image.fromarray, images)), return_tensors="pt"))
         height, width, _ = images[0].shape
         if self._as_uint8:
             return {
@@ -175,9 +183,8 @@ class CaptionedImageTaskEncoder(BaseEncoder):
         if not getattr(processor, "do_center_crop", False):
             return pixels
         crop_height, crop_width = processor.crop_size["height"], processor.crop_size["width"]
-        return pixels[(height - crop_height) // 2 :][:crop_height, (width - crop_width) // 2 :][
-            :, :crop_width
-        ]
+        top, left = (height - crop_height) // 2, (width - crop_width) // 2
+        return pixels[top:, left:][:crop_height, :crop_width]
 
     def _tuned_settings(self) -> PixelSettings | None:
         """The tuned path is taken if it gives this processor's own results, on a wide and a tall image."""

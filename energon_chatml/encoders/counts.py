@@ -3,7 +3,6 @@
 import logging
 import mmap
 import multiprocessing
-from typing import Any
 
 import msgspec
 
@@ -36,5 +35,5 @@ class SharedCounts:
         self._memory.seek(0)
         return msgspec.json.decode(self._memory.readline())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["SharedCounts"], tuple[()]]:
         return SharedCounts, ()  # a spawned rank counts for itself

@@ -1,11 +1,12 @@
 """What encoders make of samples: the items that are planned, packed and decoded."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._energon.names import tags_of
+from megatron.energon import Sample
+
+from .._energon.names import Tags, tags_of
 from ..errors import place_of
 
 
@@ -17,12 +18,12 @@ class Origin(NamedTuple):
     shard: str = "sample"
     key: str = ""
     #: The `subflavors` (Energon 8: `tags`) that a blend gives to the dataset.
-    tags: Mapping[str, Any] = {}
+    tags: Tags = {}  # noqa: RUF012
     #: The dataset's name in messages, which is longer where two folders of a blend have the same name.
     label: str = ""
 
     @classmethod
-    def of(cls, sample: Any, label: str = "") -> "Origin":
+    def of(cls, sample: Sample, label: str = "") -> "Origin":
         if not sample.__sources__:
             return cls(key=sample.__key__, tags=tags_of(sample))
         source = sample.__sources__[0]
@@ -61,7 +62,7 @@ class Item:
 
     #: Energon saves an item in a checkpoint by these two.
     __key__: str = ""
-    __restore_key__: Any = ()
+    __restore_key__: object = ()
     origin: Origin = _UNKNOWN
     #: How the sample was changed but kept, as pairs of a reason and a message. They are counted.
     notes: tuple[tuple[str, str], ...] = ()

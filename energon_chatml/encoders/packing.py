@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from megatron.energon import MapDataset, stateless
+from megatron.energon import MapDataset, SavableDataset, WorkerConfig, stateless
 
 from .._energon.names import SkipSample
 from ..planning.subset_sum import fullest_subset
 from .base import BaseEncoder
+from .batches import SampleBatch
 from .items import Item
 
 # Larger media leave the packing buffer and are read again when needed, which costs little beside decoding.
@@ -25,7 +25,7 @@ class _SetAside(Item):
     """Holds the place of an item with large media."""
 
     width: int
-    item_key: Any
+    item_key: object
 
 
 class PackingEncoder(BaseEncoder):
@@ -38,7 +38,7 @@ class PackingEncoder(BaseEncoder):
     def check_can_pack(self) -> None:
         """Raise a `UserError` if packing would be wrong."""
 
-    def build_encode_sample(self, dataset: Any, *, worker_config: Any) -> Any:
+    def build_encode_sample(self, dataset: SavableDataset, *, worker_config: WorkerConfig) -> SavableDataset:
         self._encoded = super().build_encode_sample(dataset, worker_config=worker_config)
         if not self._packing:
             return self._encoded
@@ -63,7 +63,7 @@ class PackingEncoder(BaseEncoder):
         return _Pack(items=samples)
 
     @stateless
-    def batch(self, items: list[Item]) -> Any:
+    def batch(self, items: list[Item]) -> SampleBatch:
         rows = [list(item.items) if isinstance(item, _Pack) else [item] for item in items]
         return self._stock_batch(rows, packed=self._packing or any(isinstance(item, _Pack) for item in items))
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from PIL import Image
 
 from ..media.buffers import recycled
 from ..media.images import Picture
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor
 
 Size = tuple[int, int]  # height and width
 
@@ -61,7 +64,7 @@ class Normalization:
 class PixelSettings(Normalization):
     """The resampling filter, mean and deviation of an image or video processor."""
 
-    def __init__(self, processor: Any, reduces_jpegs: bool = False) -> None:
+    def __init__(self, processor: "BaseImageProcessor", reduces_jpegs: bool = False) -> None:
         self._resample, self._reduces_jpegs = processor.resample, reduces_jpegs
         # transformers resizes with Pillow where torchvision is missing, and the two round differently.
         self._with_pillow = not any(
@@ -72,7 +75,7 @@ class PixelSettings(Normalization):
         super().__init__(mean, std, scale)
 
     @staticmethod
-    def can_follow(processor: Any) -> bool:
+    def can_follow(processor: "BaseImageProcessor") -> bool:
         return bool(getattr(processor, "do_resize", False)) and processor.resample in _TORCH_MODES
 
     def resized(self, picture: Picture, height: int, width: int) -> np.ndarray:

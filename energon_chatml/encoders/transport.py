@@ -11,8 +11,9 @@ import mmap
 import os
 import uuid
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -24,6 +25,12 @@ _MAX_BUFFERS = 32  # if the trainer holds on to more batches than this, further 
 _HEADER_BYTES = mmap.PAGESIZE  # its first byte is 1 while the trainer has the tensor
 
 
+class _SentDescriptor(Protocol):
+    """What multiprocessing's `DupFd` returns."""
+
+    def detach(self) -> int: ...
+
+
 class _Buffer:
     def __init__(self, size: int) -> None:
         self.id = uuid.uuid4().int
@@ -32,7 +39,9 @@ class _Buffer:
         os.ftruncate(self.unsent_descriptor, _HEADER_BYTES + size)  # only touched pages take memory
         self.memory = mmap.mmap(self.unsent_descriptor, 0)
         self.address = _bytes_of(self.memory).ctypes.data
-        self.user: Any = lambda: None  # a weak reference to the array in this process
+        self.user: Callable[[], np.ndarray | None] = lambda: (
+            None
+        )  # a weak reference to the array in this process
 
     @property
     def is_free(self) -> bool:
@@ -89,7 +98,7 @@ def _bytes_of(memory: mmap.mmap) -> np.ndarray:
     return np.frombuffer(memory, np.uint8, offset=_HEADER_BYTES)
 
 
-def _send(tensor: _Outbound) -> tuple[Any, ...]:
+def _send(tensor: _Outbound) -> tuple[Callable[..., torch.Tensor], tuple[object, ...]]:
     array = tensor.numpy()
     buffer = next((buffer for buffer in _own_buffers if buffer.address == tensor.data_ptr()), None)
     if buffer is None or buffer.memory[0] or not tensor.is_contiguous():
@@ -104,7 +113,7 @@ def _send(tensor: _Outbound) -> tuple[Any, ...]:
 
 
 def _receive(
-    buffer_id: int, pid: int, descriptor: Any, shape: tuple[int, ...], dtype: np.dtype
+    buffer_id: int, pid: int, descriptor: _SentDescriptor | None, shape: tuple[int, ...], dtype: np.dtype
 ) -> torch.Tensor:
     if descriptor is not None:
         forget_ended_workers()

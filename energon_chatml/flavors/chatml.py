@@ -75,7 +75,7 @@ class ChatMLWebdataset(MediaWebdataset[ChatMLSample]):
         return fields
 
 
-def _listed_files(conversation: Any, field_name: str) -> object:
+def _listed_files(conversation: bytes | str, field_name: str) -> object:
     """What the sample's JSON lists under "images" or "image", or under the like for other media."""
     row = from_json(decode_utf8(conversation), "the conversation")
     fields = fields_of(row, "the conversation") if isinstance(row, dict) else {}
@@ -83,14 +83,14 @@ def _listed_files(conversation: Any, field_name: str) -> object:
     return fields.get(key) or fields.get(key.removesuffix("s"))
 
 
-def _as_list(media: Any) -> list[Any]:
+def _as_list(media: object) -> list[object]:
     """A nested part is a list already. `Frames` are one video."""
     if isinstance(media, list) and not isinstance(media, Frames):
         return media
     return [] if media is None else [media]
 
 
-def _as_json(conversation: Any, extras: Parts) -> str:
+def _as_json(conversation: object, extras: Parts) -> str:
     if conversation is None:
         raise missing_part("conversation")
     if isinstance(conversation, bytes | str):

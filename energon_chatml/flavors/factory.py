@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, ClassVar, Optional, Type, TypeVar  # noqa: UP035
 
 import msgspec
-from megatron.energon import DefaultDecoderWebdatasetFactory, Sample
+from megatron.energon import DefaultDecoderWebdatasetFactory, Sample, SavableDataset
 from megatron.energon.epathlib import EPath
 
 from .._energon.names import DEFAULT_DECODER, FieldAccessError, field_access, split_field_access
+from .._energon.shard_reader import Parts
 from .._energon.stock import decoded_fields, improve_reading
 from ..conversation.dialects.pairs import CAPTIONS
 from ..errors import DataError, UserError, place_of
@@ -17,7 +18,6 @@ from ..media.file_names import extension_of, natural_order
 from .parts import HeaderDecoder, PartDecoder
 
 SampleT = TypeVar("SampleT", bound=Sample)
-Parts = dict[str, Any]
 
 
 class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
@@ -40,6 +40,7 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
         *,
         # Energon imports the class that the YAML names only under exactly this annotation.
         sample_type: Optional[Type[Sample]] = None,  # noqa: UP006, UP045
+        # Energon converts arguments by their annotations, so these are `Any` to come through as they are.
         decoder: Any = DEFAULT_DECODER,
         field_map: Any = None,
         media_root: Any = None,
@@ -86,7 +87,7 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
         recorded = self.path / ".nv-meta/energon_chatml.json"
         return recorded.is_file() and msgspec.json.decode(recorded.read_bytes()).get("interleaved", False)
 
-    def build(self, *args: Any, **settings: Any) -> Any:
+    def build(self, *args: Any, **settings: Any) -> SavableDataset:
         dataset = super().build(*args, **settings)
         improve_reading(self, dataset, interleave=self.training and self.is_interleaved)
         return dataset
@@ -102,7 +103,7 @@ class MediaWebdataset(DefaultDecoderWebdatasetFactory[SampleT]):
                 self._on_error(placed)
             raise placed from None
 
-    def _follow(self, field_map: Any, path: EPath) -> tuple[Callable[[Parts], Parts], list[str]]:
+    def _follow(self, field_map: dict[str, str], path: EPath) -> tuple[Callable[[Parts], Parts], list[str]]:
         """A loader and a part filter for a field map. Unlike Energon's, it has optional fields."""
         accesses = {name: split_field_access(source) for name, source in field_map.items()}
         known = [field.name for field in dataclasses.fields(self.__sample_type__) if field.name[0] != "_"]
@@ -134,7 +135,7 @@ def parts_with(parts: Parts, extensions: Collection[str]) -> list[str]:
     return sorted(names, key=natural_order) if len(names) > 1 else names
 
 
-def only_item(parts: Parts, extensions: Collection[str], noun: str) -> Any:
+def only_item(parts: Parts, extensions: Collection[str], noun: str) -> object:
     """The one image or clip of a sample, stored alone or as a list of one."""
     values = [parts[name] for name in parts_with(parts, extensions)]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
@@ -153,9 +154,9 @@ def decode_utf8(data: bytes | str) -> str:
         raise DataError("damaged_part", f"the text is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
-def described(parts: Parts) -> tuple[str | None, Any, dict[str, Any]]:
+def described(parts: Parts) -> tuple[str | None, object, dict[str, object]]:
     """The text from a .txt part or from the JSON part, and the id and kept columns from the JSON part."""
-    metadata: Any = {}
+    metadata: dict[str, Any] = {}
     for name in parts_with(parts, ("json",))[:1]:
         try:
             metadata = msgspec.json.decode(decode_utf8(parts[name]), type=dict)

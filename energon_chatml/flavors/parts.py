@@ -1,14 +1,16 @@
 """Decoding the parts of a sample: media by our own readers, the rest by Energon's decoder."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from megatron.energon import SampleDecoder
 from webdataset.autodecode import DecodingError
 
+from .._energon.shard_reader import Parts
 from ..errors import DataError, place_of
 from ..media import nested
 from ..media.audio import Recording
+from ..media.images import Picture
 from ..media.pickles import load_lists
 from ..media.specs import ImageSpec
 
@@ -30,8 +32,8 @@ class PartDecoder:
 
     def __init__(
         self,
-        decoder: Any,
-        other_parts: Callable[[dict[str, Any]], dict[str, Any]] | None,
+        decoder: SampleDecoder | None,
+        other_parts: Callable[[Parts], Parts] | None,
         *,
         media_root: str | None = None,
         swap_red_blue: bool = False,
@@ -40,13 +42,13 @@ class PartDecoder:
         self._config = {} if decoder is None else dict(decoder.config())
         reader_type = nested.EncodedReader if decoder is None else nested.NestedReader
         self._reader = reader_type(media_root=media_root, swap_red_blue=swap_red_blue)
-        self._image: Callable[[Any], Any] = _unchanged
-        self._audio: Callable[[bytes], Any] = _unchanged if decoder is None else Recording.open
+        self._image: Callable[[Picture], object] = _unchanged
+        self._audio: Callable[[bytes], object] = _unchanged if decoder is None else Recording.open
         if decoder is not None and not isinstance(decoder, HeaderDecoder):
-            self._image = ImageSpec(self._config.get("image_decode", "torchrgb"))
+            self._image = ImageSpec(str(self._config.get("image_decode", "torchrgb")))
             self._audio = lambda data: Recording.open(data).clip()
 
-    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, sample: Parts) -> Parts:
         decoded = {}
         for name, data in sample.items():
             try:
@@ -55,10 +57,10 @@ class PartDecoder:
                 raise error.at(f"part {name}") from None
         return decoded
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, object]:
         return self._config
 
-    def _decode(self, name: str, data: bytes) -> Any:
+    def _decode(self, name: str, data: bytes) -> object:
         extension = nested.extension_of(name)
         if (
             media := nested.decode_media(self._reader, extension, data, self._image, self._audio)
@@ -85,21 +87,21 @@ class HeaderDecoder(SampleDecoder):
         super().__init__()
         self.on_error = on_error
 
-    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, sample: Parts) -> Parts:
         """Only Energon's own factories call this. Ours build a `PartDecoder` with their settings."""
         try:
             return PartDecoder(self, self.decode_other_parts)(sample)
         except DataError as error:
             self.on_error(error.at(place_of(sample.get("__shard__", "auxiliary data"), sample["__key__"])))
 
-    def decode_other_parts(self, sample: dict[str, Any]) -> dict[str, Any]:
+    def decode_other_parts(self, sample: Parts) -> Parts:
         return super().__call__(sample)
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, object]:
         return _AgreesWithAnyConfig(image_decode="headers")
 
 
-class _AgreesWithAnyConfig(dict[str, Any]):
+class _AgreesWithAnyConfig(dict[str, object]):
     """Megatron's trainers pass image_decode="pil", and Energon raises unless the encoder's config equals it.
 
     Our encoders make the same batches whatever the spec.
@@ -109,5 +111,5 @@ class _AgreesWithAnyConfig(dict[str, Any]):
         return True
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: object) -> object:
     return value

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..encoders.batches import PlannedSample
+from .._energon.tar_files import StoredSample
+from ..encoders.batches import PlannedSample, SampleBatch
 from ..encoders.items import Item
 from ..errors import DataError, UserError
 from ..planning.rows import PlannedRows
 from ..planning.shuffling import hashed
 from .run import RunPlan
 from .samples import SampleEncoder, checksum, fetched_ahead
+
+_BYTES_ENCODED_AHEAD = 1 << 20
 
 
 class _Slot(NamedTuple):
@@ -37,7 +40,7 @@ class BatchMaker:
         settings = run.blend.settings
         self._seed = settings.seed % 2**63 if settings.split == "train" and not settings.one_pass else None
 
-    def batches(self, first: int, stride: int) -> Iterator[Any]:
+    def batches(self, first: int, stride: int) -> Iterator[SampleBatch]:
         """This rank's batch number `first`, counted from step 0, and every `stride`-th after it."""
         planned, ahead = itertools.tee(self._planned(first, stride))
         wanted = (
@@ -78,9 +81,8 @@ class BatchMaker:
         slots = list(map(_Slot, members, *places, lengths, seeds))
         return [slots[row.start : row.stop] for row in rows.row_ranges()]
 
-    def _make(self, planned: _PlannedBatch, stored: Iterator[bytes | None]) -> Any:
-        # All the text first, since decoding pixels pushes its code and tables out of the processor's cache.
-        items = iter([self._planned_item(slot, next(stored)) for slots in planned.rows for slot in slots])
+    def _make(self, planned: _PlannedBatch, stored: Iterator[StoredSample | None]) -> SampleBatch:
+        items = self._items([slot for slots in planned.rows for slot in slots], stored)
         rows: list[list[Item]] = [[] for _ in range(self._run.schedule.shape.batch_size)]
         samples = []
         for row, slots in zip(rows, planned.rows, strict=False):
@@ -92,7 +94,21 @@ class BatchMaker:
         batch.samples, batch.step_trained_tokens = samples, planned.step_trained_tokens
         return batch
 
-    def _planned_item(self, slot: _Slot, data: bytes | None) -> Item:
+    def _items(self, slots: list[_Slot], stored: Iterator[StoredSample | None]) -> Iterator[Item]:
+        """Encodes several samples before any is decoded, since pixels push the tokenizer out of the cache.
+
+        Large samples go one by one instead, so that each can use the memory of the one before.
+        """
+        encoded, size = [], 0
+        for slot, data in zip(slots, stored, strict=False):
+            encoded.append(self._planned_item(slot, data))
+            size += len(data or b"")
+            if size > _BYTES_ENCODED_AHEAD:
+                yield from encoded
+                encoded, size = [], 0
+        yield from encoded
+
+    def _planned_item(self, slot: _Slot, data: StoredSample | None) -> Item:
         item = slot.samples.thaw(slot.sample, slot.piece) if slot.is_frozen else None
         if item is None:
             try:

@@ -1,11 +1,11 @@
 """A split's datasets with the lengths of all their samples, and the rule for how many may be skipped."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from .._energon.datasets import Dataset, DataSource, open_blend
+from .._energon.names import Tags
 from ..encoders.base import BaseEncoder, require_choice
 from ..encoders.batches import PlannedSample
 from ..encoders.packing import PackingEncoder
@@ -119,7 +119,7 @@ class MeasuredBlend:
         return self.settings.one_pass or 0 not in (dataset.weight, dataset.repetitions)
 
 
-def _described(encoder: BaseEncoder, tags: Mapping[str, Any]) -> dict[str, str]:
+def _described(encoder: BaseEncoder, tags: Tags) -> dict[str, str]:
     """A short value stands as it is, so that a message can show it. A digest starts with #."""
     import tokenizers
     import transformers

@@ -8,6 +8,8 @@ from ..errors import UserError
 from .run import ORDER_VERSION, RunPlan
 
 FORMAT = 2
+#: Plain data, whose keys depend on its format.
+LoaderState = dict[str, Any]
 
 
 def identity_of(run: RunPlan) -> dict[str, str]:
@@ -56,7 +58,7 @@ def check_identity(saved: Mapping[str, str], run: RunPlan) -> None:
     )
 
 
-def require_format(state: Any) -> None:
+def require_format(state: object) -> None:
     if not isinstance(state, dict) or state.get("format") not in (1, FORMAT):
         raise UserError(
             f"This is not a loader state of format 1 or {FORMAT}. Pass what `save_state_rank()` returned, "

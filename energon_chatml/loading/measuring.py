@@ -128,12 +128,12 @@ def _key(samples: SampleEncoder, chunk: Chunk) -> str:
     return fingerprint(samples.key, shard.name, size, places.tobytes())
 
 
-def _stored(samples: SampleEncoder, chunk: Chunk, digest: xxhash.xxh3_128) -> Iterator[bytes | None]:
+def _stored(samples: SampleEncoder, chunk: Chunk, digest: xxhash.xxh3_128) -> Iterator[bytes]:
     dataset = samples.dataset
     if dataset.is_joined:  # its samples have no bytes of their own
         digest.update(os.fsencode(samples.stamps[0]))
     for data in dataset.fetch_in_order(chunk.indexes):
-        digest.update(data or b"")
+        digest.update(data)
         yield data
 
 
@@ -145,7 +145,7 @@ def _data_digest(samples: SampleEncoder, chunk: Chunk) -> str:
 
 
 def _encoded(
-    samples: SampleEncoder, chunk: Chunk, stored: Iterator[bytes | None], counts: Counts
+    samples: SampleEncoder, chunk: Chunk, stored: Iterator[bytes], counts: Counts
 ) -> Iterator[tuple[int, int, list[Item]]]:
     """Each usable sample's index, checksum and items. A step is quicker when it runs for several in a row."""
     indexes, first = chunk.indexes, samples.dataset.shards[chunk.shard].indexes.start

@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from .._energon.format1 import Format1Run
 from .._energon.tar_files import close_shards
+from ..encoders.batches import SampleBatch
 from ..errors import UserError, whole_number
 from ..planning.steps import StepShape
 from .assembly import BatchMaker
-from .checkpoints import FORMAT, check_identity, identity_of, require_format
+from .checkpoints import FORMAT, LoaderState, check_identity, identity_of, require_format
 from .ranks import Ranks
 from .run import RunPlan
 from .workers import Workers
@@ -50,6 +51,7 @@ class PlannedLoader:
         return None if self.steps is None else max(len(self) - self._batch_number, 0)
 
     def __iter__(self) -> Iterator[Any]:
+        """The type of the batches depends on the encoder and its layout."""
         if self._starts_afresh:
             self.seek(0)
         self._starts_afresh = self.plan.blend.settings.one_pass
@@ -92,7 +94,7 @@ class PlannedLoader:
     def check_identity(self, saved: Mapping[str, str]) -> None:
         check_identity(saved, self.plan)
 
-    def save_state_rank(self) -> dict[str, Any]:
+    def save_state_rank(self) -> LoaderState:
         """Small plain data, the same on every rank."""
         if self._format1 is not None:
             return self._format1.state()
@@ -102,7 +104,7 @@ class PlannedLoader:
         state |= {"epochs": steps.plan.epochs, "ended": self.steps is not None and step >= self.steps}
         return state | ({"batches_in_step": in_step, "shape": self._dealing()} if in_step else {})
 
-    def restore_state_rank(self, state: dict[str, Any]) -> None:
+    def restore_state_rank(self, state: LoaderState) -> None:
         require_format(state)
         if state["format"] == 1:
             self.seek(0)
@@ -133,18 +135,16 @@ class PlannedLoader:
 
     state_dict, load_state_dict = save_state_rank, restore_state_rank
 
-    def save_state_global(self, global_dst_rank: int) -> list[dict[str, Any]] | None:
+    def save_state_global(self, global_dst_rank: int) -> list[LoaderState] | None:
         """Every rank's state on the rank `global_dst_rank`, and None on the others, as in Energon."""
         state = self.save_state_rank()
         if self.world_size == 1 or not dist.is_initialized():
             return [state] * self.world_size
-        states: Any = [None] * self.world_size if dist.get_rank() == global_dst_rank else None
+        states = [state] * self.world_size if dist.get_rank() == global_dst_rank else None
         dist.gather_object(state, states, global_dst_rank, self._group)
         return states
 
-    def restore_state_global(
-        self, state: list[dict[str, Any]] | None, *, src_rank: int | None = None
-    ) -> None:
+    def restore_state_global(self, state: list[LoaderState] | None, *, src_rank: int | None = None) -> None:
         """With `src_rank`, only that data-parallel rank needs to pass the states."""
         holder: list[Any] = [state]
         if src_rank is not None and self.world_size > 1:
@@ -156,7 +156,7 @@ class PlannedLoader:
     def _shape(self) -> StepShape:
         return self.plan.schedule.shape
 
-    def _dealing(self) -> dict[str, Any]:
+    def _dealing(self) -> dict[str, object]:
         """What decides which rows of a step a batch has."""
         steps = self.plan.schedule
         return {
@@ -165,7 +165,7 @@ class PlannedLoader:
             "pads_to_longest": steps.pads_to_longest,
         }
 
-    def _batches(self, number: int) -> Iterator[Any]:
+    def _batches(self, number: int) -> Iterator[SampleBatch]:
         if self._format1 is not None:
             yield from self._format1.batches()
             self.seek(0)
@@ -190,7 +190,7 @@ class PlannedLoader:
             self.seek(0)
         self._starts_afresh = True
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> SampleBatch:
         if self._workers is None:
             maker = BatchMaker(self.plan, self.rank)
             self._workers = Workers(maker.batches, self._batch_number, self.num_workers)
@@ -202,7 +202,7 @@ class PlannedLoader:
         self._batch_number += 1
         return batch
 
-    def _format1_run(self, state: dict[str, Any]) -> Format1Run:
+    def _format1_run(self, state: LoaderState) -> Format1Run:
         blend, encoder = self.plan.blend, self.plan.blend.encoder
         if self.steps is not None and not blend.settings.one_pass:
             raise UserError("A loader state of format 1 doesn't count epochs. Resume it without `epochs`.")

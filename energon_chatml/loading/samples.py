@@ -12,6 +12,7 @@ from megatron.energon import Sample
 
 from .. import storage
 from .._energon.datasets import Dataset
+from .._energon.tar_files import LARGE_SAMPLE_BYTES, StoredSample
 from ..encoders.base import BaseEncoder
 from ..encoders.items import Item, Origin
 from ..errors import DataError
@@ -21,6 +22,7 @@ from .fingerprints import fingerprint, own_code
 _ANNOUNCED_AHEAD, _REQUESTS_IN_FLIGHT = 32, 64
 #: A sample with more items than this would take too long to encode again for each of them.
 _MAX_ITEMS_NOT_FROZEN = 4
+_CHECKED_BYTES = 32 << 10
 
 
 class _Frozen(msgspec.Struct):
@@ -45,7 +47,7 @@ class SampleEncoder:
         self.shard_sizes = [stamp.partition(" ")[0] for stamp in self.stamps]
         self.stamped_key = fingerprint(self.key, "\n".join(self.stamps))
 
-    def sample(self, index: int, data: bytes | None = None) -> Sample | None:
+    def sample(self, index: int, data: StoredSample | None = None) -> Sample | None:
         """`data` is what the dataset's `fetch` gave. A sample that split.yaml excludes is None."""
         if (parts := self.dataset.parts(index, data)) is None:
             return None
@@ -100,15 +102,16 @@ class SampleEncoder:
         return fingerprint(self.key, self.stamps[number], index - shards[number].indexes.start)
 
 
-def checksum(data: bytes | None) -> int:
-    """Sixteen bits for each sample are enough to notice a replaced shard at once."""
-    return xxhash.xxh3_64_intdigest(data or b"") & 0xFFFF
+def checksum(data: StoredSample) -> int:
+    """Sixteen bits for each sample, and both ends of a large one, are enough to notice a replaced shard."""
+    checked = data[:] if len(data) <= LARGE_SAMPLE_BYTES else data[:_CHECKED_BYTES] + data[-_CHECKED_BYTES:]
+    return xxhash.xxh3_64_intdigest(checked) & 0xFFFF
 
 
 Wanted = tuple[Dataset, int] | None
 
 
-def fetched_ahead(wanted: Iterable[Wanted], datasets: Iterable[Dataset]) -> Iterator[bytes | None]:
+def fetched_ahead(wanted: Iterable[Wanted], datasets: Iterable[Dataset]) -> Iterator[StoredSample | None]:
     """The stored bytes of each wanted sample, with the disk or the network already at work on the next."""
     if not all(isinstance(dataset.path, Path) for dataset in datasets):
         yield from storage.in_flight(_fetch, wanted, _REQUESTS_IN_FLIGHT)
@@ -123,5 +126,5 @@ def fetched_ahead(wanted: Iterable[Wanted], datasets: Iterable[Dataset]) -> Iter
     yield from map(_fetch, announced)
 
 
-def _fetch(sample: Wanted) -> bytes | None:
+def _fetch(sample: Wanted) -> StoredSample | None:
     return Dataset.fetch(*sample) if sample else None

@@ -4,21 +4,22 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from ..errors import UserError
 
 T = TypeVar("T")
+Message = TypeVar("Message")
 
 _SECONDS_BETWEEN_ROUNDS = 0.25
 
 
 def together(
     group: dist.ProcessGroup | None,
-    work: Callable[[Callable[[Any], None]], T],
-    receive: Callable[[Any], None] = lambda message: None,
+    work: Callable[[Callable[[Message], None]], T],
+    receive: Callable[[Message], None] = lambda message: None,
 ) -> list[T]:
     """Run `work(post)` on every rank, and return all the results. Every rank must call this.
 
@@ -27,11 +28,11 @@ def together(
     """
     if group is None:
         return [work(receive)]
-    outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
     result: Future[T] = Future()
     abandoned = threading.Event()
 
-    def post(message: Any) -> None:
+    def post(message: Message) -> None:
         if abandoned.is_set():
             raise InterruptedError
         outbox.put(message)
@@ -73,7 +74,7 @@ def require_same(group: dist.ProcessGroup | None, values: Mapping[str, object]) 
             )
 
 
-def _gathered(group: dist.ProcessGroup, value: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
+def _gathered(group: dist.ProcessGroup, value: T) -> list[T]:
+    values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values

@@ -6,16 +6,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from ..encoders.batches import SampleBatch
 from ..encoders.transport import forget_ended_workers
 from ..errors import UserError
 
 #: Gives the batch with the first number, and then those that are the second number apart.
-Batches = Callable[[int, int], Iterator[Any]]
+Batches = Callable[[int, int], Iterator[SampleBatch]]
 
 
 class Workers:
@@ -48,17 +48,17 @@ class Workers:
     def __iter__(self) -> "Workers":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> SampleBatch:
         if isinstance(batch := next(self._batches), UserError):
             raise batch
         return batch
 
 
-class _Share(IterableDataset[Any]):
+class _Share(IterableDataset[SampleBatch | UserError]):
     def __init__(self, batches: Batches, first: int) -> None:
         self._batches, self._first, self._trainer = batches, first, os.getpid()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[SampleBatch | UserError]:
         # A worker that walked the trainer's objects would copy every page that they are on, 150 MB or more,
         # and one that collected them could free CUDA memory.
         gc.freeze()
@@ -68,7 +68,7 @@ class _Share(IterableDataset[Any]):
         assert worker is not None
         return self._reporting(self._batches(self._first + worker.id, worker.num_workers))
 
-    def _reporting(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _reporting(self, batches: Iterator[SampleBatch]) -> Iterator[SampleBatch | UserError]:
         """torch would bury the message of an error that the user can mend under a second traceback."""
         try:
             yield from batches
@@ -82,7 +82,7 @@ class _Share(IterableDataset[Any]):
         os._exit(1)
 
 
-def _end_workers(iterator: Any, owner: int) -> None:
+def _end_workers(iterator: Iterator[object], owner: int) -> None:
     if os.getpid() == owner:
-        iterator._shutdown_workers()
+        iterator._shutdown_workers()  # type: ignore[attr-defined]
         forget_ended_workers()

@@ -3,7 +3,7 @@
 import io
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import av
 import numpy as np
@@ -13,12 +13,15 @@ import soxr
 from ..errors import DataError
 from .containers import damaged, open_container
 
+if TYPE_CHECKING:
+    import torch
+
 MAX_SAMPLES = 2**31  # over all channels: six hours of 48 kHz stereo
 _RESAMPLER_MARGIN_SECONDS = 0.02
 
 
 class AudioClip(NamedTuple):
-    waveform: Any  # a float32 tensor [channels, samples] in [-1, 1]
+    waveform: "torch.Tensor"  # float32 [channels, samples] in [-1, 1]
     sampling_rate: int
 
 
@@ -118,7 +121,7 @@ class Recording:
         self.read(max(self.length - self.sampling_rate, 0))
 
 
-def as_recording(audio: Any, sampling_rate: int | None = None) -> Recording:
+def as_recording(audio: object, sampling_rate: int | None = None) -> Recording:
     """The way back, from bytes or from what a decoder made of them."""
     if isinstance(audio, Recording):
         return audio

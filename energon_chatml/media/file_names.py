@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 MediaKind = Literal["image", "video", "audio"]
@@ -21,6 +22,7 @@ _ENDINGS = tuple(f".{extension}" for extension in (*_KINDS, *UNSUPPORTED_EXTENSI
 _DIGITS = re.compile("([0-9]+)")
 
 
+@lru_cache(1024)  # a loader asks this of the same few part names for every sample
 def extension_of(name: str) -> str:
     """What follows the last dot, in lower case. A name with no dot, such as a part's, is its own."""
     return name.rpartition(".")[2].lower()

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -22,10 +22,13 @@ AUDIO_LISTS = ("wavs", "mp3s", "flacs", "audios")
 IMAGE_FILES, VIDEO_FILES, AUDIO_FILES = EXTENSIONS["image"], EXTENSIONS["video"], EXTENSIONS["audio"]
 MAX_PIXELS_IN_PART = 2**32  # 2,000 full-HD frames
 
+T = TypeVar("T")
+Result = TypeVar("Result")
 
-def map_items(function: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[Any]:
+
+def map_items(function: Callable[[T], Result], items: Sequence[T], noun: str) -> list[Result]:
     """`map`, but an error says which item it is about."""
-    results = []
+    results: list[Result] = []
     for item in items:
         try:
             results.append(function(item))
@@ -61,7 +64,7 @@ class NestedReader:
         self._limit_pixels(videos)
         return videos
 
-    def video(self, item: Any) -> Frames:
+    def video(self, item: object) -> Frames:
         """One video from its list of frames, or from a video file."""
         if not isinstance(item, bytes | str):
             if not (frames := self._pictures(_as_list(item), "frame")):
@@ -78,7 +81,7 @@ class NestedReader:
     def files(self, data: bytes) -> list[bytes]:
         return map_items(self.file, _as_list(load_lists(data)), "clip")
 
-    def file(self, item: Any) -> bytes:
+    def file(self, item: object) -> bytes:
         """A file's bytes, stored in the shard or named by a path under `media_root`."""
         if isinstance(item, bytes):
             return item
@@ -108,12 +111,12 @@ class NestedReader:
             f"{item!r:.200} leads outside media_root {self.media_root}. Move the file there.",
         )
 
-    def _pictures(self, items: list[Any], noun: str) -> list[Picture]:
+    def _pictures(self, items: list[object], noun: str) -> list[Picture]:
         # Float pixels run to 1 or to 255. One dark frame can't tell which, but a whole list can.
         floats = (item for item in items if isinstance(item, np.ndarray) and item.dtype.kind == "f")
         white = 255 if any((array > 1.5).any() for array in floats) else 1
 
-        def open_item(item: Any) -> Picture:
+        def open_item(item: object) -> Picture:
             source = array_to_rgb(item, white=white) if isinstance(item, np.ndarray) else self.file(item)
             return self.picture(source, swap_red_blue=self.swap_red_blue)
 
@@ -147,8 +150,8 @@ def decode_media(
     reader: NestedReader,
     extension: str,
     data: bytes,
-    image: Callable[[Picture], Any],
-    audio: Callable[[bytes], Any] = bytes,
+    image: Callable[[Picture], object],
+    audio: Callable[[bytes], object] = bytes,
 ) -> Any:
     """A part's media, with `image` applied to each picture and `audio` to each clip. None if it has none."""
 
@@ -191,7 +194,7 @@ class NestedImagesHandler:
         return [list(item) if isinstance(item, Frames) else item for item in items]
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[object]:
     if isinstance(value, list) or (
         isinstance(value, np.ndarray) and value.ndim >= 4 and len(value) <= MAX_ITEMS
     ):
@@ -199,7 +202,7 @@ def _as_list(value: Any) -> list[Any]:
     raise DataError("damaged_part", f"the pickle holds a {type(value).__name__} where a list belongs.")
 
 
-def _is_frame(item: Any) -> bool:
+def _is_frame(item: object) -> bool:
     if isinstance(item, str):
         return extension_of(item) in IMAGE_FILES
     if isinstance(item, bytes):

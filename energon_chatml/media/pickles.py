@@ -58,7 +58,7 @@ def _refused(what: str) -> DataError:
     )
 
 
-def _interpret(data: bytes) -> Any:
+def _interpret(data: bytes) -> object:
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -123,9 +123,9 @@ class _Builder:
 
     def __init__(self) -> None:
         self._items = self._array_values = 0
-        self._leaves: dict[int, Any] = {}
+        self._leaves: dict[int, bytes | np.ndarray] = {}
 
-    def build(self, value: Any, depth: int) -> Any:
+    def build(self, value: object, depth: int) -> object:
         self._items += 1
         if self._items > MAX_ITEMS:
             raise _too_many()
@@ -146,7 +146,7 @@ class _Builder:
             )
         return self._leaves[identity]
 
-    def _leaf(self, value: Any) -> Any:
+    def _leaf(self, value: object) -> bytes | np.ndarray:
         if isinstance(value, bytearray):
             return bytes(value)
         if not isinstance(value, _Call):

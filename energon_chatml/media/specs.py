@@ -1,7 +1,7 @@
 """Pictures in the types that webdataset's image specs name, such as "torchrgb" or "pil"."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -9,6 +9,9 @@ from PIL import Image
 from ..errors import DataError, UserError
 from .buffers import recycled
 from .images import Picture, rgb_on_white
+
+if TYPE_CHECKING:
+    import torch
 
 _SPEC = re.compile(r"(?P<library>torch|pil|)(?P<mode>rgba|rgb|l|)(?P<bits>8?)")
 _PIXELS_IN_CACHE = 1 << 16
@@ -27,7 +30,7 @@ class ImageSpec:
         self._mode = match["mode"] or "rgb"
         self._as_float = not match["bits"]
 
-    def __call__(self, picture: Picture) -> Any:
+    def __call__(self, picture: Picture) -> "np.ndarray | torch.Tensor | Image.Image":
         # A JPEG has no transparency to composite, and a fourth channel makes each step below faster.
         is_padded = picture.is_rgb_jpeg and (self._library or self._mode == "l")
         pixels = picture.pixels(alpha=self._mode == "rgba" or bool(is_padded))
@@ -71,7 +74,7 @@ def _planes(pixels: np.ndarray, channels: int, as_float: bool) -> np.ndarray:
     return planes.reshape(channels, height, width)
 
 
-def as_picture(image: Any) -> Picture:
+def as_picture(image: object) -> Picture:
     """The way back, from bytes or from anything that a decoder may have made of them."""
     if isinstance(image, Picture):
         return image

@@ -10,7 +10,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -126,7 +126,7 @@ def _read_timeline(container: InputContainer) -> _Timeline:
     return timeline
 
 
-def _refuse_if_cut(container: InputContainer, timeline: _Timeline, last_packets: list[Any]) -> None:
+def _refuse_if_cut(container: InputContainer, timeline: _Timeline, last_packets: list[av.Packet]) -> None:
     stream = container.streams.video[0]
     stated = (container.duration or 0) / 1e6  # FFmpeg counts it in microseconds
     if container.format.name == "avi":  # FFmpeg shortens a cut AVI's duration to match
@@ -155,7 +155,7 @@ def _needed_packets(packets: list[_Packet], wanted_times: dict[int, int]) -> lis
     return needed[::-1]
 
 
-def _decoder(container: InputContainer) -> Any:
+def _decoder(container: InputContainer) -> av.VideoCodecContext:
     decoder = container.streams.video[0].codec_context
     decoder.options = {"max_pixels": str(MAX_PIXELS)}
     decoder.thread_count = 1  # each core has a worker of its own

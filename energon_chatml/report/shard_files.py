@@ -8,8 +8,8 @@ import numpy as np
 from .. import storage
 from .._energon.datasets import Dataset
 from .._energon.names import get_info_shard_files
+from .._energon.tar_index import decode_offsets
 from ..convert.growth import SHARD_NAME, has_unfinished_append
-from ..convert.indexes import decode_offsets
 from ..convert.meta_files import META
 from ..errors import DataError
 from ..sources.walking import Tree

@@ -32,7 +32,8 @@ def stock_dataset(path, encoder, num_workers=0, **settings):
 
 
 @pytest.mark.parametrize("tar_format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_our_tar_reader_equals_energons(tmp_path, tar_format):
+@pytest.mark.parametrize("added_bytes", [0, 100_000])  # large samples are read part by part
+def test_our_tar_reader_equals_energons(tmp_path, tar_format, added_bytes):
     keys = ["plain", "in/a.folder/key", "ключ", "folder/" * 16 + "long", "excluded", "last"]
     write_dataset(tmp_path, [{"json": []}] * len(keys))
     offsets = []
@@ -41,8 +42,8 @@ def test_our_tar_reader_equals_energons(tmp_path, tar_format):
             offsets.append(tar.offset)
             for part in ("json", "unwanted", "left.jpg"):
                 member = tarfile.TarInfo(f"{key}.{part}")
-                member.size, member.mtime = size, 1.5
-                tar.addfile(member, io.BytesIO(os.urandom(size)))
+                member.size, member.mtime = size + added_bytes, 1.5
+                tar.addfile(member, io.BytesIO(os.urandom(member.size)))
         np.array([*offsets, tar.offset], np.uint64).tofile(tmp_path / "shard-0.tar.idx")
     split = tmp_path / ".nv-meta/split.yaml"
     split.write_text(split.read_text().replace("exclude: []", "exclude: [shard-0.tar/excluded]"))

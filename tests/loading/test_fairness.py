@@ -24,7 +24,7 @@ def test_short_and_long_rows_are_seen_equally_often(short_then_long):
 
 
 def test_long_rows_on_many_ranks_are_full(tmp_path):
-    write_chats(tmp_path, np.random.default_rng(0).integers(150, 190, 5000))
+    write_chats(tmp_path, np.random.default_rng(0).integers(150, 190, 20_000))
     settings = {"batch_size": 1, "pack": True, "world_size": 64}
     for rank in (0, 63):
         loader = build_data_loader(tmp_path, text_encoder(131_072), rank=rank, **settings)

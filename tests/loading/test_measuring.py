@@ -14,9 +14,9 @@ from chat_models import qwen_chat_tokenizer, qwen_processor
 from megatron.energon.epathlib import EPath
 from planned import seen, text_encoder, write_chats
 from resuming import same
-from shards import chat, energon_config, jpeg, write_dataset, write_tar
+from shards import chat, energon_config, jpeg, noise, sound, write_dataset, write_tar
 
-from energon_chatml import ChatMLTaskEncoder, build_data_loader
+from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, build_data_loader
 from energon_chatml.errors import UserError
 from energon_chatml.loading.fingerprints import fingerprint
 
@@ -116,6 +116,18 @@ def test_a_swap_that_keeps_the_lengths_is_noticed_too(tmp_path, build):
     data = write_chats(tmp_path / "data", [20] * 10)
     loader = build(data, text_encoder())
     write_tar(data / "shard-0.tar", [chat("Hi", " work" * 20)] * 10)
+    with pytest.raises(UserError, match="now has other content"):
+        list(loader)
+
+
+def test_a_swap_of_large_samples_is_noticed_though_only_their_ends_are_checked(tmp_path, build):
+    def clips(seed):
+        return [{"wav": sound(noise(5, 44_100, seed=seed), 44_100), "txt": "Rain"}] * 3
+
+    data = write_dataset(tmp_path / "data", clips(0), "audio_text")
+    loader = build(data, AudioTextTaskEncoder(), pack=False)
+    assert sum(len(batch.sample_keys) for batch in loader) == 3
+    write_tar(data / "shard-0.tar", clips(1))
     with pytest.raises(UserError, match="now has other content"):
         list(loader)
 

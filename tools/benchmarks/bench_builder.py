@@ -62,6 +62,7 @@ def add_items(builder_class, prefix, dtype, items):
     builder = new_builder(builder_class, prefix, dtype)
     for ids in items:
         builder.add_item(ids)
+    builder.end_document()
     builder.finalize(f"{prefix}.idx")
 
 

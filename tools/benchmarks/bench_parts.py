@@ -1,7 +1,8 @@
 """Three parts of our own, each beside the library code that it replaces."""
 
 import contextlib
-import tempfile
+import functools
+import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -11,8 +12,9 @@ from benchmarking import compare, report
 from chat_models import qwen_processor
 from megatron.energon import BaseWebdatasetFactory
 from shards import write_dataset
+from whole_process import run_benchmarks
 
-from energon_chatml import ChatMLTaskEncoder, build_data_loader
+from energon_chatml import ChatMLTaskEncoder, NestedImagesHandler, build_data_loader
 from energon_chatml._energon.names import restore_key
 from energon_chatml.encoders import transport
 from energon_chatml.media import buffers
@@ -20,7 +22,7 @@ from energon_chatml.report.datasets import open_split
 
 
 def loader_rates(what: str, path: Path, pixels: str, without: contextlib.AbstractContextManager) -> None:
-    encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=2048, pixels=pixels)
+    encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=2048, max_pixels=1_003_520, pixels=pixels)
 
     def rate() -> float:
         return steady_rates([(lambda: build_data_loader(path, encoder, batch_size=8), lambda batch: 8)], 1)[0]
@@ -33,19 +35,30 @@ def loader_rates(what: str, path: Path, pixels: str, without: contextlib.Abstrac
     report(f"{what}, {pixels}", *np.max(rates, axis=0), "samples/s")
 
 
-def main(scratch: Path) -> None:
+def without_recycling() -> contextlib.AbstractContextManager:
+    return mock.patch.object(buffers, "_SMALLEST_BYTES", np.inf)
+
+
+def shared_memory(scratch: Path) -> None:
     images = write_dataset(scratch / "images", chats(1000, photos=photographs(AROUND_VGA, 64), images=1))
     for pixels in ("float32", "uint8"):
-        loader_rates(
-            "Our transport, beside torch's", images, pixels, mock.patch.object(transport, "_in_worker", bool)
-        )
-        loader_rates(
-            "Recycled buffers, beside numpy's",
-            images,
-            pixels,
-            mock.patch.object(buffers, "_SMALLEST_BYTES", np.inf),
-        )
+        without = mock.patch.object(transport, "_in_worker", bool)
+        loader_rates("Our transport, beside torch's", images, pixels, without)
 
+
+def recycling(scratch: Path) -> None:
+    handler = NestedImagesHandler("torchrgb")
+    for width, height in ((640, 480), (1920, 1080), (4000, 3000)):
+        photos = photographs([(width, height)], 4)
+        part, what = pickle.dumps(photos), f"Recycled buffers, beside numpy's, {width}×{height}"
+        decode = functools.partial(handler, "jpgs", part)
+        seconds = compare(without_recycling()(decode), decode)
+        report(f"{what}, torchrgb", 4 / seconds[0], 4 / seconds[1], "images/s")
+        images = write_dataset(scratch / str(width), chats(100, photos=photos, images=1))
+        loader_rates(what, images, "float32", without_recycling())
+
+
+def tar_reader(scratch: Path) -> None:
     [dataset] = open_split(write_dataset(scratch / "text", chats(10_000), shard_size=100), "train")
     stock = BaseWebdatasetFactory.build(dataset.factory).dataset
     for name, order in (
@@ -61,5 +74,4 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    run_benchmarks({part.__name__: part for part in (shared_memory, recycling, tar_reader)}, None)
