@@ -183,7 +183,8 @@ def _with_repeats(
     It joins bytes, because that takes a third of the time of `np.repeat`.
     """
     data, size = ids.tobytes(), ids.itemsize
-    pieces, tokens_added, done = [], [0], 0
+    pieces: list[bytes] = []
+    tokens_added, done = [0], 0
     for placeholder, count in zip(placeholders, repeats, strict=True):
         start, end = placeholder * size, (placeholder + 1) * size
         pieces += data[done:start], data[start:end] * count

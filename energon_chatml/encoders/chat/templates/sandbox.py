@@ -43,7 +43,7 @@ def _new_sandbox() -> SandboxedEnvironment:
 
 def _add_shortcuts(sandbox: SandboxedEnvironment) -> None:
     checked_getattr, checked_call, is_safe = sandbox.getattr, sandbox.call, sandbox.is_safe_attribute
-    namespace = sandbox.globals["namespace"]
+    namespace: Any = sandbox.globals["namespace"]
     verdicts: dict[tuple[type, str], bool] = {}
 
     def quick_getattr(value: Any, name: str) -> object:
