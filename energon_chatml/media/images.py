@@ -136,6 +136,13 @@ class Picture:
         with _opened(data) as image:
             return np.array(image.convert(mode))
 
+    def check_decodes(self) -> None:
+        """Raise if `pixels` would. A JPEG's damage shows at an eighth of its size too, in half the time."""
+        if self.is_rgb_jpeg and isinstance(self.source, bytes):
+            self._decode_jpeg(self.source, "RGB", 8)
+        else:
+            self.pixels()
+
     def check_whole(self) -> None:
         """Raise if the file was cut short. Decodes only where the file's end doesn't settle it."""
         if isinstance(self.source, bytes) and not _ends_properly(self.source):

@@ -1,8 +1,9 @@
 """Reading every sample of a dataset in parallel, and decoding all of its media."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from megatron.energon import Sample
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -55,14 +56,18 @@ def check(path: str, *, splits: Sequence[str] = (), limit: int | None = None, wo
         if not split.dataset.is_joined:
             unlisted = unlisted_shards(split.dataset)
             findings.problems += [split.problem(shard, None, error) for shard, error in unlisted]
-    tasks: Any = []
+    tasks: list[_Task] = []
     for name in findings.samples_by_split:
         tasks += _tasks([split for split in opened.values() if split.name == name], limit, findings)
     # torch's loader is a ready pool: it forks, keeps few tasks in flight, and notices a worker's death.
-    forking: Any = (
-        {"num_workers": workers, "multiprocessing_context": "fork"} if min(workers, len(tasks)) > 1 else {}
+    forks = min(workers, len(tasks)) > 1
+    loader: DataLoader[_Task] = DataLoader(
+        tasks,  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=_run,  # type: ignore[arg-type]
+        num_workers=workers if forks else 0,
+        multiprocessing_context="fork" if forks else None,
     )
-    loader = DataLoader(tasks, batch_size=None, collate_fn=_run, **forking)  # type: ignore[arg-type]
     with tqdm(
         total=sum(len(task.indexes) for task in tasks), unit=" samples", disable=None, leave=False
     ) as bar:
@@ -128,7 +133,7 @@ def _run(task: _Task) -> Findings:
     return findings
 
 
-def _media_of(sample: Any, findings: Findings) -> list[MediaItem]:
+def _media_of(sample: Sample, findings: Findings) -> list[MediaItem]:
     try:
         conversation, media = read_sample(sample)
     except DataError as error:
@@ -156,4 +161,4 @@ def _decode(item: MediaItem) -> None:
     elif isinstance(item, Recording):
         item.read()
     else:
-        item.pixels()
+        item.check_decodes()

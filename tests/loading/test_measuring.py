@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,7 +20,11 @@ from shards import chat, energon_config, jpeg, noise, sound, write_dataset, writ
 
 from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, build_data_loader
 from energon_chatml.errors import UserError
+from energon_chatml.loading.cache import Cache
 from energon_chatml.loading.fingerprints import fingerprint
+from energon_chatml.loading.measuring import Measured
+from energon_chatml.loading.table import Totals
+from energon_chatml.planning.lengths import RECORD, Lengths
 
 
 class Watched(ChatMLTaskEncoder):
@@ -85,6 +91,26 @@ def test_a_damaged_cache_is_made_again(tmp_path, build, damage):
     for path in files:
         path.write_bytes(damage(path.read_bytes()))
     assert same(list(build(data, text_encoder(), num_workers=0)), expected)
+
+
+def test_a_stored_cache_is_read_as_it_was_written_and_serves_no_other_data(tmp_path, build):
+    """If this fails, the meaning of the cache's files has changed, so its FORMAT must be raised."""
+    cache = Cache(shutil.copytree(Path(__file__).parents[1] / "format2/cache", tmp_path / "cache"))
+    [chunk], [table] = (list(cache.folder.glob(f"{kind}-*/*/*")) for kind in ("lengths", "tables"))
+    measured, [totals] = (
+        cache.read("lengths", chunk.name, Measured),
+        cache.read("tables", table.name, list[Totals]),
+    )
+    for records in np.frombuffer(measured.records, RECORD), Lengths(table, totals.items).take(np.arange(3)):
+        assert records[["sample", "tokens", "trained_tokens"]].tolist() == [
+            (0, 32, 2),
+            (1, 36, 6),
+            (2, 51, 21),
+        ]
+    assert measured.counts == totals.counts and totals.counts.skipped == {"too_long": 1}
+    # The stored cache is of a dataset with the same name and size, and with 20 words in its third chat.
+    [batch] = build(write_chats(tmp_path / "data", [1, 5, 21, 300]), text_encoder())
+    assert sorted(sample.trained_tokens for sample in batch.samples) == [2, 6, 22]
 
 
 def test_a_book_is_not_encoded_again_for_each_piece(tmp_path, build):
