@@ -21,6 +21,7 @@ from ..example import MediaItem, Video
 from ..templates.probing import any_of
 from ..templates.template import ChatTemplate
 from . import processors
+from .allocator import reuse_freed_memory
 from .audio import clip_too_long
 from .base import Expansion, FamilyOptions, ModelFamily, kind_of
 from .tensors import concatenate_padded
@@ -79,6 +80,7 @@ class GeneralFamily(ModelFamily):
         return Expansion(self._runs.sub(lambda _: next(pieces), text), context=prompt)
 
     def decode(self, media: list[MediaItem], context: str) -> dict[str, torch.Tensor]:
+        reuse_freed_memory()
         contents = map_items(lambda item: processors.content_of(self.processor, item), media, "media item")
         output = processors.call_processor(self.processor, context, media, contents)
         if self._text_of(output) != self._expanded(context, media):
