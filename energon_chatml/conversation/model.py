@@ -22,6 +22,8 @@ class Media(str, enum.Enum):
     VIDEO = "video"
     AUDIO = "audio"
 
+    __hash__ = str.__hash__  # Enum's own is written in Python, and these are keys of many dicts
+
     @property
     def tag(self) -> str:
         return f"<{self.value}>"

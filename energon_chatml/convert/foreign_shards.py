@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from .._energon.tar_index import encode_offsets
 from ..conversation import has_dialect
 from ..conversation.dialects.pairs import CAPTIONS
 from ..errors import DataError, UserError
@@ -16,7 +17,7 @@ from ..sources.json_lines import parse_json
 from ..sources.opening import open_to_read_through
 from ..storage import AnyPath, file_info, read_range, write_whole
 from .columns import SampleType, type_of
-from .indexes import ShardIndex, encode_offsets
+from .indexes import ShardIndex
 
 _SURVEYED_MEMBERS = 200
 # In each shard. The rest of a shard's parts are never read, which is what makes indexing quick.

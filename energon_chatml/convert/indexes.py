@@ -1,4 +1,4 @@
-"""Energon's two indexes: each shard's .tar.idx, and the dataset's index.sqlite."""
+"""Energon's index.sqlite, which says where each sample and part of a dataset lies."""
 
 import contextlib
 import errno
@@ -6,10 +6,9 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from ..errors import UserError
 from ..storage import AnyPath, local_copy
@@ -28,6 +27,8 @@ CREATE INDEX idx_sample_parts_seq ON sample_parts(tar_file_id, sample_index, con
 CREATE INDEX idx_sample_parts_full
     ON sample_parts(tar_file_id, sample_index, part_name, content_byte_offset, content_byte_size);
 """
+# A statement with many rows takes less than half the time of one for each. Old SQLite allows it 999 values.
+_ROWS_IN_STATEMENT = 199
 
 
 class ShardIndex(NamedTuple):
@@ -35,15 +36,6 @@ class ShardIndex(NamedTuple):
 
     samples: list[tuple[int, str, int, int, int]]
     parts: list[tuple[int, int, str, int, int]]
-
-
-def encode_offsets(offsets: Sequence[int]) -> bytes:
-    """A .tar.idx file, from the offset of each sample and that of the end of the last."""
-    return np.array(offsets, "<u8").tobytes()
-
-
-def decode_offsets(index: bytes) -> np.ndarray:
-    return np.frombuffer(index, "<u8", len(index) // 8)
 
 
 def write_index(
@@ -101,14 +93,22 @@ def _building(path: AnyPath, scratch: AnyPath) -> Iterator[Path]:
 def _insert(database: sqlite3.Connection, shard: ShardIndex) -> None:
     before = database.total_changes
     try:
-        database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", shard.samples)
+        _add_rows(database, "samples", shard.samples)
     except sqlite3.IntegrityError:
         key = shard.samples[database.total_changes - before][1]
         raise UserError(
             f'two samples have the key "{key}", and Energon needs each to be unique. If they are in '
             "different shards, `energon prepare --fix-duplicates` renames them."
         ) from None
-    database.executemany("INSERT INTO sample_parts VALUES (?, ?, ?, ?, ?)", shard.parts)
+    _add_rows(database, "sample_parts", shard.parts)
+
+
+def _add_rows(database: sqlite3.Connection, table: str, rows: Sequence[Sequence[int | str]]) -> None:
+    """If a row is refused, those before it stay, so that their count tells which one it was."""
+    for start in range(0, len(rows), _ROWS_IN_STATEMENT):
+        some = rows[start : start + _ROWS_IN_STATEMENT]
+        places = ", ".join(["(?, ?, ?, ?, ?)"] * len(some))
+        database.execute(f"INSERT OR FAIL INTO {table} VALUES {places}", list(chain.from_iterable(some)))
 
 
 def _copy_from(earlier: Path, database: sqlite3.Connection, kept_shards: int) -> None:

@@ -26,12 +26,16 @@ def texts_of(conversation: Conversation) -> list[str]:
     """All that the conversation says, with the longest text first."""
     parts: list[str | None] = [conversation.text, *conversation.document]
     for turn in conversation.turns + conversation.rejected:
-        parts += (*turn.parts, turn.reasoning)
+        parts += turn.parts
+        if turn.reasoning:
+            parts.append(turn.reasoning)
         if turn.tool_calls:
             parts.append(msgspec.json.encode(turn.tool_calls).decode())
     if conversation.tools:
         parts.append(msgspec.json.encode(conversation.tools).decode())
-    return sorted([part for part in parts if type(part) is str and part], key=len, reverse=True)
+    texts = [part for part in parts if type(part) is str and part]
+    texts.sort(key=len, reverse=True)
+    return texts
 
 
 def repeats(text: str, own_texts: list[str]) -> bool:
@@ -40,8 +44,9 @@ def repeats(text: str, own_texts: list[str]) -> bool:
     for own in own_texts:
         if text in own:
             return True
-        if own in rest:
-            rest = rest.replace(own, " ", 1)
+        before, found, after = rest.partition(own)
+        if found:
+            rest = f"{before} {after}"
             continue
         for line in filter(None, map(str.strip, own.splitlines()[:_MAX_LINES_COMPARED])):
             rest = rest.replace(line, " ", 1)

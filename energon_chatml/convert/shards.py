@@ -1,24 +1,26 @@
 """Writing tar shards, with a listing from which they are indexed without being read again."""
 
 import contextlib
+import struct
 import tarfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import msgspec
 
+from .._energon.tar_index import encode_offsets
 from ..jobs.files import leave_the_cache
 from ..jobs.journal import Journal
 from ..storage import AnyPath
-from .indexes import encode_offsets
 from .samples import Sample
 
 BLOCK = tarfile.BLOCKSIZE
 _CACHED_BYTES = 8 << 20
-_NAME_BYTES = 100
 _PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
 _TEMPLATE = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)  # a plain file: mode 644, mtime 0, no owner
 _MODE_AND_OWNER, _MTIME, _REST = _TEMPLATE[100:124], _TEMPLATE[136:148], _TEMPLATE[156:]
+# The fields are the name, the mode and owner, the size, the mtime, the checksum and the rest.
+_pack_header = struct.Struct("100s24s12s12s8s356s").pack
 _TEMPLATE_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _REST)
 
 
@@ -64,29 +66,24 @@ class ShardWriter(contextlib.ExitStack):
     def add(self, key: str, sample: Sample, tied_to_val: tuple[str, int] | None = None) -> None:
         sizes: dict[str, int] = {}
         pieces: list[bytes] = []
+        total = 0
         for name, content in sample.parts.items():
             size = sizes[name] = len(content)
-            path = f"{key}.{name}".encode()
-            pieces += (
-                path.ljust(_NAME_BYTES, b"\0"),
-                _header_after_name(sum(path), size),
-                content,
-                _PADDING[size % BLOCK],
-            )
-        self._write(Entry(key, sizes, sample.fingerprints, tied_to_val), pieces)
+            pieces += _header(f"{key}.{name}".encode(), size), content, _PADDING[size % BLOCK]
+            total += member_size(size)
+        self._write(Entry(key, sizes, sample.fingerprints, tied_to_val), pieces, total)
 
     def copy(self, entry: Entry, members: bytes) -> None:
         """Add a sample as it stood in another shard."""
-        self._write(entry, [members])
+        self._write(entry, [members], len(members))
 
-    def _write(self, entry: Entry, pieces: list[bytes]) -> None:
+    def _write(self, entry: Entry, pieces: list[bytes], size: int) -> None:
         if self._file is None:
             self._file = self.enter_context(self._writing())
         if self._cached_bytes >= _CACHED_BYTES:
             leave_the_cache(self._file)
             self._cached_bytes = 0
         self._file.writelines(pieces)
-        size = sum(map(len, pieces))
         self._cached_bytes += size
         self._offsets.append(self._offsets[-1] + size)
         self.entries.append(entry)
@@ -103,8 +100,8 @@ class ShardWriter(contextlib.ExitStack):
             self.journal.write(self.files[-1], encode_offsets(self._offsets))
 
 
-def _header_after_name(name_sum: int, size: int) -> bytes:
-    """The rest of what `TarInfo.tobuf` gives, in a tenth of its time."""
-    octal_size = b"%011o\0" % size
-    checksum = b"%06o\0 " % (_TEMPLATE_SUM + name_sum + sum(octal_size))
-    return b"".join((_MODE_AND_OWNER, octal_size, _MTIME, checksum, _REST))
+def _header(name: bytes, size: int) -> bytes:
+    """What `TarInfo.tobuf` gives, in a tenth of its time."""
+    octal_size = b"%011o" % size
+    checksum = b"%06o\0 " % sum(name + octal_size, _TEMPLATE_SUM)
+    return _pack_header(name, _MODE_AND_OWNER, octal_size, _MTIME, checksum, _REST)

@@ -21,6 +21,7 @@ from ..jobs.journal import Journal, Receipt
 from ..jobs.rejects import Place
 from ..sources.splits import SplitName
 from ..storage import AnyPath, for_each_file, printable_path
+from .drafts import Draft
 from .growth import Earlier
 from .samples import Sample
 from .shards import Entry, ShardWriter, read_listing
@@ -136,13 +137,12 @@ class TaskWriters(contextlib.ExitStack):
             self.enter_context(splitter.writer(split, number)) for split in ("train", "held", "test")
         ]
 
-    def add_row(self, samples: Sequence[tuple[Sample, SplitName | None]], place: Place) -> None:
-        """Each sample comes with the split that its row names."""
+    def add_row(self, made: Sequence[tuple[Draft, Sample]], place: Place) -> None:
         train, held, test = self._writers
         named = place.batch.split_name if place.batch.split_name in self._named else None
         row_key = f"{self._first_key + place.number:09d}"
-        for number, (sample, stated) in enumerate(samples):
-            split = named or stated
+        for number, (draft, sample) in enumerate(made):
+            split = named or draft.split
             key = f"{row_key}_{number}" if number else row_key
             if split == "val":
                 # The user chose this split, so only the whole content, and not a shared file, can undo it.

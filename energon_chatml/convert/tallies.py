@@ -32,9 +32,11 @@ class Tally(msgspec.Struct):
     files_named: list[int] = []
 
     def add_row(self, made: Sequence[tuple[Draft, Sample]]) -> None:
-        self.dropped += not made
-        left_out = made[0][0].left_out if len(made) == 1 else set().union(*(d.left_out for d, _ in made))
+        if not made:
+            self.dropped += 1
+        left_out: set[str] = set()
         for draft, sample in made:
+            left_out |= draft.left_out
             if format_of(sample.parts["json"]) > 1:
                 self.format = 2
                 self.kept.update(draft.conversation.meta)

@@ -42,6 +42,7 @@ class WriteShards:
 
     def __call__(self, rows: Rows) -> list[AnyPath]:
         named: set[str] | None = set() if self.notes_files else None
+        sample_type = self.drafter.sample_type
         pool = ThreadPoolExecutor(_ROWS_AHEAD)  # it starts no thread until there is something to fetch
 
         @functools.lru_cache(maxsize=1)
@@ -63,16 +64,14 @@ class WriteShards:
             return drafted
 
         def make(drafted: _Drafted) -> list[tuple[Draft, Sample]]:
-            return [
-                (one, make_sample(self.drafter.sample_type, one, drafted.files)) for one in drafted.drafts
-            ]
+            return [(one, make_sample(sample_type, one, drafted.files)) for one in drafted.drafts]
 
         tally, number = Tally(), rows.task.number
         try:
             with self.splitter.writers(number) as writers:
                 for place, made in rows.map_in_two_steps(draft, make, ahead=_ROWS_AHEAD):
                     tally.add_row(made)
-                    writers.add_row([(sample, one.split) for one, sample in made], place)
+                    writers.add_row(made, place)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         tally.files_named = sorted(map(hash_of_path, named or ()))

@@ -4,7 +4,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -68,15 +68,15 @@ class Rows:
         self.reasons: Counter[str] = Counter()
         self.rejects: list[bytes] = []
 
-    def map(self, function: Callable[[Any, Batch], T]) -> Iterator[tuple[Place, T]]:
+    def map(self, function: Callable[[object, Batch], T]) -> Iterator[tuple[Place, T]]:
         """The place, and `function(row, batch)`, of each row that raises no DataError."""
         return self.map_in_two_steps(function, lambda result: result, ahead=0)
 
     def map_in_two_steps(
-        self, start: Callable[[Any, Batch], T], finish: Callable[[T], U], *, ahead: int
+        self, start: Callable[[object, Batch], T], finish: Callable[[T], U], *, ahead: int
     ) -> Iterator[tuple[Place, U]]:
         """Like `map`, but `start` runs `ahead` rows before `finish`, so that it can send off requests."""
-        for place, begun in _running_ahead(self._started(start), ahead):
+        for place, begun in self._started(start, ahead):
             try:
                 result = begun if isinstance(begun, DataError) else finish(begun)
             except (DataError, RecursionError) as error:
@@ -87,7 +87,10 @@ class Rows:
                 self.accepted += 1
                 yield place, result
 
-    def _started(self, start: Callable[[Any, Batch], T]) -> Iterator[tuple[Place, T | DataError]]:
+    def _started(
+        self, start: Callable[[object, Batch], T], ahead: int
+    ) -> Iterator[tuple[Place, T | DataError]]:
+        waiting: deque[tuple[Place, T | DataError]] = deque()
         number = self.task.first_row
         for batch in self.task.batches:
             for line, item in batch.items():
@@ -96,19 +99,13 @@ class Rows:
                     begun = start(batch.parse(item), batch)
                 except (DataError, RecursionError) as error:
                     begun = error if isinstance(error, DataError) else _TOO_DEEP
-                yield Place(number, batch, line), begun
+                waiting.append((Place(number, batch, line), begun))
                 number += 1
+                if len(waiting) > ahead:
+                    yield waiting.popleft()
+        while waiting:
+            yield waiting.popleft()
 
     def _reject(self, place: Place, error: DataError) -> None:
         self.reasons[error.reason] += 1
         self.rejects.append(reject_record(str(place.batch.path), place.line, error))
-
-
-def _running_ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    waiting: deque[T] = deque()
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > count:
-            yield waiting.popleft()
-    while waiting:
-        yield waiting.popleft()

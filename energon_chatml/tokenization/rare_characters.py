@@ -49,7 +49,7 @@ def _rare_places(text: str) -> list[int]:
     if len(text) < _QUICKER_BY_TABLE:
         return [found.start() for found in _RARE.finditer(text)]
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    beyond_latin = np.flatnonzero(codes > 0x294)
+    beyond_latin = (codes > 0x294).nonzero()[0]
     return beyond_latin[_is_rare()[codes[beyond_latin]]].tolist()
 
 

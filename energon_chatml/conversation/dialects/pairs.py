@@ -46,8 +46,9 @@ def parse_prompt(reading: Reading) -> list[Turn]:
 def _listed_prompt(reading: Reading) -> list[Turn]:
     """TRL and Nemotron give the prompt as messages."""
     for name, given in reading.fields.items():
-        is_plain_text = type(given) is str and given[:1] != "["
-        if not is_plain_text and name in PROMPTS and is_messages(value := decode_messages(given)):
+        if name not in PROMPTS or (type(given) is str and given[:1] != "["):
+            continue
+        if is_messages(value := decode_messages(given)):
             del reading.fields[name]
             return parse_messages(as_list(value), reading)
     return []
@@ -57,7 +58,11 @@ def _joined_prompt(reading: Reading) -> list[Turn]:
     """The history, and then an instruction with its question or Alpaca's "input"."""
     fields = reading.fields
     turns = _history(history, reading) if (history := fields.pop("history", None)) else []
-    texts = {name: as_text(fields.pop(name), f'"{name}"') for name in PROMPTS if name in fields}
+    texts = {}
+    for name in PROMPTS:
+        if name in fields:
+            text = fields.pop(name)
+            texts[name] = text if type(text) is str else as_text(text, f'"{name}"')
     if texts.get("instruction") and texts["instruction"] in texts.get("prompt", ""):
         fields["prompt"] = texts.pop("prompt")  # probably the instruction again, in some model's template
     text = "\n".join(dict.fromkeys(filter(None, texts.values())))
