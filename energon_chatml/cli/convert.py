@@ -35,7 +35,7 @@ def _mapping(_context: click.Context, _option: click.Parameter, pairs: tuple[str
 )
 @click.option("--keep", multiple=True, metavar="KEY", help="Store this column with each sample, as its meta.")
 @click.option("--ignore", multiple=True, metavar="KEY", help="Leave this key out, whatever it holds.")
-@click.option("--skip", multiple=True, metavar="GLOB", help="Leave these files of a folder out.")
+@click.option("--skip", multiple=True, metavar="GLOB", help="Leave these files out.")
 @click.option(
     "--transform", metavar="MODULE:FUNCTION", help="Rewrite each row: it returns a row, rows or None."
 )
@@ -91,4 +91,4 @@ def _remarks(summary: ConvertSummary, out: str) -> Iterator[str]:
     if summary.labelled_bad:
         yield f"Samples labelled bad: {summary.labelled_bad:,}. Plain fine-tuning leaves them out."
     if summary.moved_to_train:
-        yield f"Validation samples that train has too, and that went to train: {summary.moved_to_train:,}."
+        yield f"Val and test samples that train has too, and that went to train: {summary.moved_to_train:,}."

@@ -1,11 +1,10 @@
 """A list of messages, in ShareGPT's, OpenAI's, Anthropic's, NeMo's or ms-swift's spelling, as turns."""
 
-import contextlib
 import json
 from itertools import groupby, zip_longest
 from typing import Any
 
-from ..errors import DataError
+from .literals import read_literal
 from .model import Turn
 from .parts import PART_TYPES, add_parts
 from .reading import Reading
@@ -17,7 +16,7 @@ _CALL_ROLES = ("function_call", "tool_call")
 _TOOL_ROLES = ("tool", "observation", "observations", "function", "function_response", "tool_response")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", *_CALL_ROLES), "assistant"),
     **dict.fromkeys((*_TOOL_ROLES, "ipython"), "tool"),
 }
@@ -52,18 +51,18 @@ def is_messages(value: object) -> bool:
     return isinstance(first, dict) and any(str(name).lower() in ("role", "from") for name in first)
 
 
-def decode_messages(value: Any) -> Any:
-    """The messages, if `value` is a JSON string that lists some, and otherwise `value` itself."""
-    if type(value) is str and value.startswith('[{"'):
-        with contextlib.suppress(DataError):
-            if is_messages(decoded := from_json(value, "the text")) and _has_a_speaker(decoded[0]):
-                return decoded
+def decode_messages(value: object) -> object:
+    """The messages, if `value` is a text that lists some as JSON or Python does, and otherwise `value`."""
+    if type(value) is str and value.startswith("["):
+        match read_literal(value)[0]:
+            # Other objects have a "role" or a "from" too, such as a list of staff or of mails.
+            case [{"role": speaker} | {"from": speaker}, *_] as messages if is_speaker(speaker):
+                return messages
     return value
 
 
-def _has_a_speaker(message: Fields) -> bool:
-    """Other objects have a "role" or a "from" too, such as a list of staff or of mails."""
-    return str(message.get("role") or message.get("from")).lower() in _ROLES
+def is_speaker(name: object) -> bool:
+    return str(name).strip().lower() in _ROLES
 
 
 def _plain_turn(message: object) -> Turn | None:

@@ -18,11 +18,16 @@ _MENTION = re.compile(
 _MARKUP = re.compile(
     r"</(?:image|video|audio)>|<(?:source|track)\s|```.*<(?:image|video|audio)>.*```", re.DOTALL
 )
-# The spellings of Phi, Llama, MiniGPT-4, DeepSeek-VL, LLaMA-Omni and Audio Flamingo.
+# The spellings of Phi, Llama, Qwen, Gemma, MiniGPT-4, DeepSeek-VL, MMMU, LLaMA-Omni and Audio Flamingo.
 _OTHER_TAGS = {
-    Media.IMAGE: re.compile(r"<\|image(?:_(\d{1,4}))?\|>|<ImageHere>|<image_placeholder>"),
-    Media.VIDEO: re.compile(r"<\|video(?:_(\d{1,4}))?\|>"),
-    Media.AUDIO: re.compile(r"<\|audio(?:_(\d{1,4}))?\|>|<speech>|<sound>"),
+    Media.IMAGE: re.compile(
+        r"<\|?image[_ ]?(\d{1,4})\|?>|<\|image\|>|<ImageHere>|<image_placeholder>|<start_of_image>|"
+        r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>"
+    ),
+    Media.VIDEO: re.compile(r"<\|video(?:_(\d{1,4}))?\|>|<\|vision_start\|><\|video_pad\|><\|vision_end\|>"),
+    Media.AUDIO: re.compile(
+        r"<\|audio(?:_(\d{1,4}))?\|>|<speech>|<sound>|<\|audio_bos\|><\|AUDIO\|><\|audio_eos\|>"
+    ),
 }
 _FILE_IN_TAGS = re.compile(r"<(img|image|video|audio)>([^<>\n]{1,2000})</\1>")
 
@@ -139,6 +144,8 @@ def _refuse_orphan_tags(turn: Turn, counts: Mapping[Media, int], turns: list[Tur
     for part in turn.parts:
         if "<" not in part:
             continue
+        if not any(counts.values()) and (other := _OTHER_TAGS[Media.IMAGE].match(part)):
+            _require_equal(1, f"{other[0]} tags", 0, Media.IMAGE)
         for kind in _KINDS:
             if counts.get(kind) or kind.tag not in part:
                 continue

@@ -41,7 +41,8 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
     turns = conversation.turns
     has_tags = has_answer = False
     for turn in turns:
-        has_answer = has_answer or turn.role == "assistant"
+        if turn.role == "assistant" and (turn.parts or turn.tool_calls or turn.reasoning):
+            has_answer = True
         for part in turn.parts:
             has_tags = has_tags or "<" in part
     if has_tags and not reading.parts:
@@ -52,8 +53,8 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
     if turns and not has_answer:
         raise DataError(
             "no_answer",
-            "the chat has no assistant turn, so nothing to train on. Add an answer, or name its column with "
-            "--column answer=NAME.",
+            "the chat has no assistant turn, or only empty ones, so nothing to train on. Add an answer, or "
+            "name its column with --column answer=NAME.",
         )
     if is_pair and len(turns) == 2 and turns[0].role == "user" and not turns[0].parts:
         raise DataError("malformed_row", "the prompt is empty, so the answer would follow nothing. Add one.")

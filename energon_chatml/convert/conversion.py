@@ -13,7 +13,9 @@ from ..jobs.run import run_tasks
 from ..jobs.tasks import plan_tasks
 from ..media.video import DEFAULT_FPS, DEFAULT_MAX_FRAMES
 from ..sources import Exclusions, Paths, discover
+from ..sources.discovery import passed_over
 from ..sources.given import path_to_read
+from ..sources.overlaps import holders_of_all_splits, is_discarded
 from ..storage import AnyPath, PathName, ReadablePath, as_path, list_files, printable_path
 from .columns import SAMPLE_TYPES, Columns, SampleType
 from .growth import REJECTS, Growth, journal_of
@@ -88,6 +90,9 @@ def convert(
     }
     # A transform may take columns of any name.
     found = discover(sources, None if step else naming.recognised, exclusions, named_splits=named_splits)
+    if wholes := holders_of_all_splits({source.path: source.split_name for source in found.sources}):
+        discarded = [source.name for source in found.sources if is_discarded(source.path.name)]
+        raise passed_over(wholes + discarded, "would bring held-out rows into train, to judge by their names")
     named_count = len(found.sources)
     if growth:
         growth.ended[-1].tidy()

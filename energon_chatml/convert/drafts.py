@@ -11,6 +11,7 @@ import msgspec
 from ..conversation import Conversation, Media
 from ..conversation.dialects import VIDEO_CAPTION, dialect_of
 from ..conversation.dialects.pairs import CAPTIONS
+from ..conversation.literals import read_literal
 from ..conversation.media_uses import (
     NO_MEDIA,
     OPTION_KEYS,
@@ -25,7 +26,7 @@ from ..conversation.reading import MediaUse, Reading, Unread
 from ..conversation.rows import parse_fields
 from ..conversation.values import Fields, as_list, as_number, as_text, malformed, take, without_nulls
 from ..errors import DataError
-from ..sources.splits import SplitName, split_in_cell
+from ..sources.splits import SPLIT_COLUMNS, SplitName, split_in_row, split_of_word
 from ..storage import ReadablePath
 from .columns import FILE_NAMES, Columns, SampleType
 from .key_names import kind_of_name
@@ -35,6 +36,7 @@ from .transforms import Transform
 
 _MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
 _CAPTIONS = frozenset(CAPTIONS)
+_SPLIT_COLUMNS = frozenset(SPLIT_COLUMNS)
 _LISTS = ("options", "context", "image", "video", "audio")
 
 
@@ -63,7 +65,7 @@ class Draft(msgspec.Struct):
         file = next((use.file for uses in self.uses.values() for use in uses), None)
         folders = file.replace("\\", "/").split("/")[:-1] if isinstance(file, str) else []
         is_relative = folders and folders[0] and ":" not in folders[0]
-        return next(filter(None, map(split_in_cell, folders)), None) if is_relative else None
+        return next(filter(None, map(split_of_word, folders)), None) if is_relative else None
 
 
 class UnknownContent(DataError):
@@ -122,6 +124,8 @@ class Drafter:
 
     def _list_of_captions(self, fields: Fields) -> str | None:
         """The name of the column, if the row has several captions."""
+        if type(fields.get("captions")) is str:
+            fields["captions"] = read_literal(fields["captions"])[0]
         for name, value in fields.items():
             if type(value) is list and value and name in _CAPTIONS:
                 is_first = name == next(filter(fields.get, CAPTIONS))
@@ -132,7 +136,7 @@ class Drafter:
         return None
 
     def _draft(self, fields: Fields, kept: dict[str, Any], unread: Unread) -> Draft:
-        split = split_in_cell(fields["split"]) if "split" in fields else None
+        split = None if _SPLIT_COLUMNS.isdisjoint(fields) else split_in_row(fields)
         if self.sample_type == "chat":
             conversation, uses = parse_fields(without_nulls(fields.copy()), unread)
         else:

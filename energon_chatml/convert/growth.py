@@ -123,7 +123,7 @@ class Growth:
         except (FileNotFoundError, msgspec.DecodeError):
             self.journal.write(kept, msgspec.json.encode(base := _read_base(self.out)))
         files = storage.list_files(self.out, recursive=any("/" in name for name in base.shard_counts))
-        in_use = [name for split in ("train", "val") for name in base.shards_by_split.get(split, ())]
+        in_use = [name for split in ("train", "val", "test") for name in base.shards_by_split.get(split, ())]
         if missing := [name for name in in_use if name not in files]:
             raise UserError(f"{self.out / missing[0]} is missing, so nothing was appended. Copy it again.")
         sizes = {name: files[name].size for name in in_use}
@@ -135,10 +135,10 @@ class Growth:
                     write_fingerprints(file, name, sizes[name], fingerprints)
                 for name in sorted(unknown):
                     write_fingerprints(file, name, sizes[name], read_fingerprints(self.out / name))
-        earlier = Earlier(base, sizes, [*paths, recovered], np.empty(0, np.uint64))
-        return dataclasses.replace(
-            earlier, val=np.unique(np.concatenate([earlier.val, *earlier.in_split("val")]))
-        )
+        none = np.empty(0, np.uint64)
+        earlier = Earlier(base, sizes, [*paths, recovered], val=none, test=none)
+        val, test = (np.unique(np.concatenate([none, *earlier.in_split(name)])) for name in ("val", "test"))
+        return dataclasses.replace(earlier, val=val, test=test)
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,9 @@ class Earlier:
     base: Base
     shard_bytes: dict[str, int]
     fingerprint_files: list[AnyPath]
-    #: The sorted fingerprints of val. Those of train are many more, and are never all in memory.
+    #: The sorted fingerprints of val and test. Those of train are many more, and are never all in memory.
     val: np.ndarray
+    test: np.ndarray
 
     def in_split(self, split: str) -> Iterator[np.ndarray]:
         sizes = {name: self.shard_bytes[name] for name in self.base.shards_by_split.get(split, ())}

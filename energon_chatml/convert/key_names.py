@@ -22,22 +22,25 @@ _NAMES = {
     # These hold what an answer rests on, or else a single word that names it.
     "passage": r"background|evidence|story|facts?\d?|table|schema|(starter_?)?code|function|steps",
     "media": r"(image|img|photo|picture|screenshot|frame|video|vid|audio|wav|speech)s?_?"
-    r"(name|id|idx|index|file|path|url|\d+)?s?",
-    "flag": "(is_?)?(train|trainable|correct|good|desirable|preferred|accepted|supervised)|"
+    r"(name|id|idx|index|file|path|url|\d+)?s?|(recording|clip|youtube|figure|chart|diagram)_?(id|name)",
+    "flag": "(is_?)?(train|trainable|correct|good|desirable|preferred|accepted|supervised|safe|"
+    "valid|resolved|solved|success(ful)?)|"
     "is_?(chosen|target)|correctness.*|passed|thumbs_?up|kto_?label|(sample_?)?weights?|"
     ".*(train_detail|loss_scale|loss_weight|loss_mask)",
     "mask": "masked|(is_?)?(bad|wrong|incorrect|undesirable|ignored?|skip|excluded?)|is_?rejected|"
-    "thumbs_?down",
+    "thumbs_?down|(is_?)?(unsafe|harmful|hallucinat(ed|ion)|deleted|truncated)|is_?(test|val|eval)",
     "verdict": "labels?",
-    "judgement": "feedback|verdict|preference|rating|vote|judge?ment|loss",
+    "judgement": "feedback|verdict|preference|rating|vote|judge?ment|loss|(finish|stop)_?reason",
+    "speaker": "role|from|speaker|sender",
+    "channel": "(audio_?)?channel(_?(id|index|selector))?",
     "span": rf"((audio|video|clip|segment)_?)?({_EDGE}(_?{_UNIT})?|{_UNIT}_?({_EDGE}|from|to))|"
     "span|segments?|time_?(range|span)|frame_?(indices|range)",
     "time": ".*timestamps?|clip|bound|interval|window",
-    "resize": "resized?(_?(to|size|shape))?|crop(_?box)?",
+    "resize": "resized?(_?(to|size|shape))?|crop(_?box)?|bbox|bounding_?box|region|roi",
     # What is said about a row, and not in it. It may be longer than other values before we ask.
     "about": r"(.*_)?(licen[cs]es?|copyright|rights|citation|title|authors?|source|dataset|topic|"
     "subject|category|domain|tags|url|uri|key|status|sha256|hash|md5|exif|error_message|split|"
-    "lang|language|date)|id",
+    "lang|language|accents?|date)|id",
 }
 _NAME_KINDS = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _NAMES.items()))
 _STEERS = re.compile(

@@ -10,16 +10,22 @@ import msgspec
 
 from ..conversation import Conversation, Media
 from ..conversation.media_uses import MediaUses
+from ..conversation.messages import is_speaker
 from ..conversation.values import as_flag
 from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
 from .key_names import kind_of_name
 from .prose import is_prose, repeats, texts_of
 
-_BAD_VERDICT = re.compile(r"false|bad|wrong|incorrect|rejected|undesirable|negative|dislike|(thumbs?.?)?down")
+_BAD_VERDICT = re.compile(
+    r"false|bad|wrong|incorrect|rejected|undesirable|negative|dislike|(thumbs?.?)?down|fail(ed)?|unsafe|harmful|"
+    r"hallucinat(ed|ion)|-[1-9].*|length|max_tokens|content_filter"  # the last three mean an answer cut short
+)
 _PLACE_IN_A_LIST = re.compile(r"\(?([A-Ja-j]|\d)[).]?")
 _OTHER_UNIT = re.compile("ms$|frame|sample")
 _TWO_TIMES = re.compile(r"[\d:.]+ ?[-–,] ?[\d:.]+")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_CHANNELS = re.compile(r"\d|[AB]|left|right|\[\d\]")
 _WEB = ("http://", "https://")
 _PLAIN_KINDS = (None, "about", "time")
 _EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
@@ -103,11 +109,23 @@ class Judge:
         elif kind in ("span", "time"):
             return self._span_doubt(kind, name, value)
         elif kind == "resize":
-            if any(self.uses.values()) and isinstance(value, list | dict):
-                return Doubt("may state a crop or a size", None)
+            if any(self.uses.values()) and isinstance(value, list | dict) and not self._shows_numbers(value):
+                return Doubt("may state a region, a crop or a size", None)
+        elif kind == "speaker":
+            if self.is_chat and self.conversation.text is not None and is_speaker(value):
+                return Doubt("says who speaks, so each row may be one message of a chat", None)
+        elif kind == "channel":
+            if (
+                self.uses[Media.AUDIO]
+                and _CHANNELS.fullmatch(str(value))
+                and (str(value) != "0" or "selector" in name)
+            ):
+                return Doubt("may choose one channel of the recording", None)
+        elif kind == "verdict" and self._is_the_answer(value):
+            return None
         elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
             return Doubt("may say what is trained", _column_for_flag(kind, name, value))
-        elif kind == "flag" and as_flag(value) is False:  # a caption can't be labelled
+        elif (kind, as_flag(value)) in (("flag", False), ("mask", True)):  # a caption can't be labelled
             return Doubt("may say what is trained", None)
         return None
 
@@ -122,6 +140,19 @@ class Judge:
             if kind and item is not None and is_telling and (doubt := self._doubt_by_name(kind, name, item)):
                 return Doubt(f'holds "{key}", which {doubt.why}', None)
         return None
+
+    def _shows_numbers(self, value: object) -> bool:
+        """Whether the sample's text has them all, as an answer that spells out its box does."""
+        shown = set(_NUMBER.findall(" ".join(texts_of(self.conversation))))
+        return shown.issuperset(_texts(value))
+
+    def _is_the_answer(self, label: object) -> bool:
+        turns = self.conversation.turns
+        return (
+            bool(turns)
+            and isinstance(label, str)
+            and "".join(turns[-1].parts).strip(" .\n").lower() == label.lower()
+        )
 
     def _has_two_letters(self) -> bool:
         letters = {name.strip("().") for name in self.names}
@@ -147,7 +178,8 @@ class Judge:
     def _span_doubt(self, kind: str, name: str, value: object) -> Doubt | None:
         clip = "video" if self.uses[Media.VIDEO] else "audio" if self.uses[Media.AUDIO] else None
         has_both_ends = isinstance(value, list | dict) or _TWO_TIMES.fullmatch(str(value))
-        if not clip or (kind == "time" and not has_both_ends):
+        is_a_word = isinstance(value, str) and not _NUMBER.search(value)
+        if not clip or is_a_word or (kind == "time" and not has_both_ends):
             return None
         if has_both_ends or _OTHER_UNIT.search(name):  # our columns take one time, in seconds
             return Doubt("may mark a span", None)
@@ -188,13 +220,14 @@ def _names_media(text: str) -> bool:
 
 def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
     if kind == "judgement":
-        return isinstance(value, str | bool) and bool(_BAD_VERDICT.fullmatch(str(value).lower()))
+        return isinstance(value, str | int | float) and bool(_BAD_VERDICT.fullmatch(str(value).lower()))
     if kind == "flag" and isinstance(value, list):
         return not all(map(as_flag, value))
     flag = as_flag(value)
     if kind == "verdict":
-        is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|negative|no|false", value.lower())
-        return not is_word if is_answered else value is False
+        is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|no", value.lower())
+        is_harmless_word = is_word and not _BAD_VERDICT.fullmatch(str(value).lower())
+        return not is_harmless_word if is_answered else value is False
     return (kind == "flag" and flag is not True) or (kind == "mask" and flag is not False)
 
 

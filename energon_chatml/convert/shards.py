@@ -32,6 +32,8 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     fingerprints: list[int]
     #: The file and line of its row, if it shares content with the val split of a dataset that is growing.
     tied_to_val: tuple[str, int] | None = None
+    #: Whether it is held back for the test split, and not for val.
+    is_test: bool = False
 
     @property
     def size(self) -> int:
@@ -63,7 +65,9 @@ class ShardWriter(contextlib.ExitStack):
         self._cached_bytes = 0
         self._offsets = [0]
 
-    def add(self, key: str, sample: Sample, tied_to_val: tuple[str, int] | None = None) -> None:
+    def add(
+        self, key: str, sample: Sample, *, tied_to_val: tuple[str, int] | None = None, is_test: bool = False
+    ) -> None:
         sizes: dict[str, int] = {}
         pieces: list[bytes] = []
         total = 0
@@ -71,7 +75,7 @@ class ShardWriter(contextlib.ExitStack):
             size = sizes[name] = len(content)
             pieces += _header(f"{key}.{name}".encode(), size), content, _PADDING[size % BLOCK]
             total += member_size(size)
-        self._write(Entry(key, sizes, sample.fingerprints, tied_to_val), pieces, total)
+        self._write(Entry(key, sizes, sample.fingerprints, tied_to_val, is_test), pieces, total)
 
     def copy(self, entry: Entry, members: bytes) -> None:
         """Add a sample as it stood in another shard."""

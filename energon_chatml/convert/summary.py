@@ -40,7 +40,7 @@ class ConvertSummary(RowCounts):
     unread_files: list[str] = field(default_factory=list)
     pairs: int = 0
     labelled_bad: int = 0
-    #: Samples of a source named val that went to train, because train has the same content.
+    #: Samples named val or test that went to train, because train has the same content.
     moved_to_train: int = 0
     #: The sources that an append left out, because the dataset has their rows already.
     already_added: int = 0

@@ -1,4 +1,4 @@
-"""One task of `convert`: its rows become a train shard, a test shard, and the samples held back for val."""
+"""One task of `convert`: its rows become a train shard, and the samples held back for val and test."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from ..conversation.media_uses import NO_MEDIA
 from ..jobs.rejects import Rows
 from ..media.file_names import MediaKind
 from ..sources import Batch
+from ..sources.common_voice import media_folder
 from ..storage import AnyPath, ReadablePath
 from .drafts import Draft, Drafter
 from .media_files import MediaFiles
@@ -47,7 +48,7 @@ class WriteShards:
 
         @functools.lru_cache(maxsize=1)
         def files_beside(source: ReadablePath) -> MediaFiles:
-            root = MediaRoot(self.media_root or source.parent)
+            root = MediaRoot(self.media_root or media_folder(source))
             return MediaFiles(root, pool, fps=self.fps, max_frames=self.max_frames, found=named)
 
         def draft(row: object, batch: Batch) -> _Drafted:

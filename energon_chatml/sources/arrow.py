@@ -13,6 +13,7 @@ from ..errors import DataError, UserError
 from ..storage import ReadablePath, StorageError, file_info
 from .arrow_padding import without_padding
 from .batches import BATCH_BYTES, Batch, already_parsed
+from .class_labels import class_names_in_schema, with_class_names
 from .opening import open_to_read_through
 
 MAX_ROWS_IN_BATCH = 2048
@@ -64,11 +65,14 @@ def carried(piece: pyarrow.RecordBatch) -> Callable[[], list[object]]:
 
 def rows_of(records: pyarrow.RecordBatch) -> list[object]:
     try:
-        return without_padding(records.to_pylist(), records.schema)
+        rows = records.to_pylist()
     except (ValueError, OverflowError) as error:  # text that isn't UTF-8, a date past the year 9999
         if len(records) == 1:
             return [DataError("malformed_row", f"a value can't be read ({error}). Mend or remove the row.")]
         return [row for index in range(len(records)) for row in rows_of(records.slice(index, 1))]
+    if names := class_names_in_schema((records.schema.metadata or {}).get(b"huggingface", b"")):
+        rows = [with_class_names(row, names) for row in rows]
+    return without_padding(rows, records.schema)
 
 
 def _record_batches(path: ReadablePath) -> Iterator[_Found]:

@@ -1,15 +1,15 @@
 """Arrow gives every object of a column the same keys, and fills those that it lacks with null.
 
 In a call's arguments and a tool's schema such a null would be trained on, so there it is removed.
+Spark writes objects as maps, which Arrow gives as lists of pairs. They become objects again.
 """
 
 import re
-from typing import Any
 
 import pyarrow
 
 _FREE_FORM = ("arguments", "args", "input", "parameters", "input_schema", "response", "content")
-_HOLDS_FREE_FORM = re.compile(rf"\b({'|'.join(_FREE_FORM)}): struct<")
+_HOLDS_FREE_FORM = re.compile(rf"\b({'|'.join(_FREE_FORM)}): struct<|\bmap<")
 
 
 def without_padding(rows: list[object], schema: pyarrow.Schema) -> list[object]:
@@ -21,7 +21,9 @@ def without_padding(rows: list[object], schema: pyarrow.Schema) -> list[object]:
     return rows
 
 
-def _stripped(value: Any, *, is_free_form: bool) -> Any:
+def _stripped(value: object, *, is_free_form: bool) -> object:
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = {str(name): item for name, item in value}
     if isinstance(value, list):
         return [_stripped(item, is_free_form=is_free_form) for item in value]
     if not isinstance(value, dict):

@@ -14,10 +14,11 @@ from ..storage import FileInfo, ReadablePath, printable_path
 from ..storage.archives import ArchivePath
 from .batches import Batch
 from .folders import read_folder
-from .formats import ROW_FORMATS, parts_left_out, read_file, require_known_format
+from .formats import ROW_FORMATS, parts_left_out, read_file, readers_by_split, require_known_format
 from .given import NamedPath, NamedRows, Paths, regular_file_info, sort_out
 from .listings import Exclusions, Folder
 from .objects import given_rows
+from .overlaps import copies_among, is_discarded
 from .splits import SplitName, split_named
 
 _NAMED_IN_MESSAGE = 5
@@ -99,13 +100,17 @@ def discover(
             finder.add_rows(item)
         elif item.path not in seen:
             seen.add(item.path)
-            if item.info:
+            if item.info and exclusions.skips("/".join(str(item.path).split("/")[depth:])):
+                finder.found.unread.append(str(item.path))
+            elif item.info:
                 finder.add_file(item.path, item.info)
                 finder.found.named_files.add(item.path)
             else:
                 finder.add_folder(item.path)
     found = finder.found
     found.sources = list({(source.path, source.split_name): source for source in found.sources}.values())
+    if not found.sources:
+        raise UserError("Every source is skipped. Check the patterns of --skip.")
     return found
 
 
@@ -140,8 +145,11 @@ class _Finder:
     def add_file(self, path: ReadablePath, info: FileInfo) -> None:
         require_known_format(path)
         self.found.unread += parts_left_out(path, self.columns)
-        read = partial(read_file, path, self.columns)
-        self.found.sources.append(Source(path, info.size, info.stamp, read, self._split_of(path)))
+        sheets = {} if self.depth is None else readers_by_split(path, self.columns)
+        for split, read in (sheets or {None: partial(read_file, path, self.columns)}).items():
+            self.found.sources.append(
+                Source(path, info.size, info.stamp, read, split or self._split_of(path))
+            )
 
     def add_folder(self, path: ReadablePath) -> None:
         """Its files of rows or, if it has none, its media files or, failing those too, its text files."""
@@ -158,6 +166,13 @@ class _Finder:
         if rows and contents.sidecars:
             why = f"describe media files, but the folder's rows are read from {rows[0]}"
             raise passed_over(contents.sidecars, why)
+        below = {str(file): str(file)[len(str(path)) :] for file in rows}
+        if (discarded := [file for file in below if is_discarded(below[file])]) and len(discarded) < len(
+            rows
+        ):
+            raise passed_over(discarded, "are named for rows that someone threw out, and would be read too")
+        if copies := list(map(str, copies_among(rows))):
+            raise passed_over(copies, "seem to hold another file's rows again, in another form")
         self.found.unread += contents.others
         if rows:
             for file in rows:

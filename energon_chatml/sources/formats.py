@@ -1,12 +1,14 @@
 """The formats in which rows may come, each with its reader."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 from ..errors import UserError
 from ..storage import ReadablePath
 from .batches import Batch
 from .lines import read_text
 from .opening import COMPRESSIONS, format_of, is_compressed, open_source
+from .splits import SplitName
 from .tables import read_table
 from .whole_files import read_json_rows
 
@@ -40,6 +42,20 @@ def parts_left_out(path: ReadablePath, columns: Collection[str] | None) -> list[
     from .workbooks import sheets_of_notes
 
     return sheets_of_notes(path, columns)
+
+
+def readers_by_split(
+    path: ReadablePath, columns: Collection[str] | None
+) -> dict[SplitName | None, Callable[[], Iterator[Batch]]]:
+    """A reader for each split of a workbook whose sheets are named for several. Other files have none."""
+    if format_of(path) != ".xlsx":
+        return {}
+    from .workbooks import read_workbook, sheets_by_split
+
+    sheets = sheets_by_split(path, columns)
+    if len(sheets) < 2:
+        return {}
+    return {split: partial(read_workbook, path, columns, only=places) for split, places in sheets.items()}
 
 
 def read_file(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:

@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
+from ..conversation.dialects import ROW_KEYS
 from ..errors import UserError
 from ..storage import ReadablePath
 from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, row_too_long
@@ -29,6 +30,7 @@ _ABOUT_THE_FILE = (
     "description",
     "version",
 )
+_PARTS_OF_A_ROW = ROW_KEYS - {"id", "label"}
 _WORDS_IN_PROSE = 7
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _LINE = re.compile(r"^[ \t]*\S.*", re.MULTILINE)
@@ -63,7 +65,16 @@ def _is_object_or_list(line: str) -> bool:
         return False
 
 
+def _is_content(name: str, value: object) -> bool:
+    """Whether a key beside the list of rows says something about each row, as a system prompt does."""
+    return (
+        bool(value) if name in _PARTS_OF_A_ROW else name not in _ABOUT_THE_FILE and _looks_like_content(value)
+    )
+
+
 def _looks_like_content(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(_is_content(name.lower(), item) for name, item in value.items())
     if isinstance(value, list):
         return any(isinstance(item, dict) or _looks_like_content(item) for item in value)
     return isinstance(value, str) and len(value.split()) >= _WORDS_IN_PROSE
@@ -109,7 +120,7 @@ class _Window:
             else:
                 value, value_text = self._value()
                 members.append(f"{name_text}:{value_text}")
-                if str(name).lower() not in _ABOUT_THE_FILE and _looks_like_content(value):
+                if _is_content(str(name).lower(), value):
                     content_name = name
             if rows_name is not None and content_name is not None:
                 raise UserError(
@@ -122,7 +133,7 @@ class _Window:
         if rows_name is None:
             yield line, "{" + ",".join(members) + "}"
 
-    def _value(self) -> tuple[Any, str]:
+    def _value(self) -> tuple[object, str]:
         while True:
             try:
                 value, end = _scan(self.text, self.at)

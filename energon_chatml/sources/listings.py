@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..media.file_names import is_media_name, kind_of
 from ..storage import ReadablePath
 from ..storage.archives import ARCHIVE_SUFFIXES
+from .common_voice import tables_left_out
 from .formats import PLAIN_TEXT, ROW_FORMATS
 from .opening import COMPRESSIONS, format_of
 from .walking import Tree, is_hidden
@@ -138,13 +139,14 @@ def _sort_into(listing: Listing, names: list[str], folders: list[str]) -> None:
         shared = transcripts.get(name.rpartition("-")[0])
         found = (beside(name, _CAPTION_FORMATS), beside(name, (".json",))) if others else (None, None)
         listing.media.append(MediaFile(name, *found, shared))
-    sidecars = set(listing.sidecars)
+    sidecars, not_for_training = set(listing.sidecars), tables_left_out(others)
     for name in others:
         if name in sidecars:
             continue
         stem, file_format = name.partition(".")[0], format_of(Path(name))
         # img2dataset lists the URLs of the folder 00000 in 00000.parquet.
-        if _NOTES.fullmatch(name) or (file_format == ".parquet" and stem.isdigit() and stem in folders):
+        lists_urls = file_format == ".parquet" and stem.isdigit() and stem in folders
+        if lists_urls or _NOTES.fullmatch(name) or name in not_for_training:
             listing.others.append(name)
         elif file_format in ROW_FORMATS:
             listing.rows.append(name)

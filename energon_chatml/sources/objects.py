@@ -20,6 +20,7 @@ import xxhash
 
 from ..errors import DataError
 from .batches import Batch, already_parsed, batches_of
+from .class_labels import class_names, with_class_names
 
 if TYPE_CHECKING:
     import datasets
@@ -48,7 +49,8 @@ def given_rows(rows: Iterable[object]) -> GivenRows:
     if is_instance_from_datasets(rows, "Dataset") and rows.format["type"] != "custom":  # type: ignore[attr-defined]
         return _DatasetRows(rows)
     if is_instance_from_datasets(rows, "IterableDataset") and rows.features:  # type: ignore[attr-defined]
-        return _CopiedRows(rows.decode(False))  # type: ignore[attr-defined]
+        names = class_names(rows.features.to_dict())  # type: ignore[attr-defined]
+        return _CopiedRows(with_class_names(row, names) for row in rows.decode(False))  # type: ignore[attr-defined]
     if hasattr(rows, "__arrow_c_stream__"):  # pandas, Polars and pyarrow, which iterate over columns
         import pyarrow
 

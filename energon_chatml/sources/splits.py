@@ -1,7 +1,7 @@
 """Which split the names of a file and its folders put it in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 SplitName = Literal["train", "val", "test"]
@@ -13,13 +13,37 @@ _SPLITS: dict[str, SplitName] = {
     **dict.fromkeys(("test", "testing", "testset", "testmini", "minitest", "testdev", "devtest"), "test"),
     **dict.fromkeys(("holdout", "heldout"), "test"),
 }
+#: The columns in which a row may name its own split.
+SPLIT_COLUMNS = (
+    "split",
+    "split_name",
+    "data_split",
+    "dataset_split",
+    "set",
+    "subset",
+    "partition",
+    "fold",
+    "phase",
+)
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = ("of", "set", "split", "part", "shard")
 
 
-def split_in_cell(value: object) -> SplitName | None:
-    """A row's own "split" column, which may hold something else, such as a topic."""
-    return _SPLITS.get(value.strip().lower()) if isinstance(value, str) else None
+def split_of_word(value: object) -> SplitName | None:
+    """The split that `value` names with nothing else but a number, as "Test" and "val2017" do."""
+    return _SPLITS.get(value.strip().lower().rstrip("0123456789")) if isinstance(value, str) else None
+
+
+def split_in_row(row: Mapping[str, object]) -> SplitName | None:
+    """A column named "split" may say more, as in "testA" and "val_unseen". The others must say just that."""
+    if (value := row.get("split")) is None:
+        return next(filter(None, (split_of_word(row.get(name)) for name in SPLIT_COLUMNS)), None)
+    words = words_of(value) if isinstance(value, str) else []
+    return split_of_word(value) or next(filter(None, map(_SPLITS.get, words[:1] + words[-1:])), None)
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def split_named(names: Sequence[str]) -> SplitName | None:
@@ -31,10 +55,9 @@ def split_named(names: Sequence[str]) -> SplitName | None:
     plain: list[SplitName] = []
     mentioned: list[SplitName] = []
     for name in names:
-        words = [word.lower() for word in _WORD.findall(name)]
-        if found := [_SPLITS[word] for word in words if word in _SPLITS]:
-            stem = [word for word in _WORD.findall(name.partition(".")[0]) if word.lower() not in _FILLERS]
-            is_plain = len(stem) == 1 and stem[0].lower() in _SPLITS
+        if found := [_SPLITS[word] for word in words_of(name) if word in _SPLITS]:
+            stem = [word for word in words_of(name.partition(".")[0]) if word not in _FILLERS]
+            is_plain = len(stem) == 1 and stem[0] in _SPLITS
             (plain if is_plain else mentioned).append("train" if "train" in found else found[0])
     if plain:
         return next((split for split in plain if split != "train"), "train")

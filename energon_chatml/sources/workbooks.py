@@ -1,5 +1,6 @@
 """Excel workbooks. Each sheet is a table, and gives the rows that saving it as CSV would give."""
 
+import contextlib
 import datetime
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -9,6 +10,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 from ..errors import UserError
 from ..storage import ReadablePath, file_info
 from .batches import Batch, already_parsed, batches_of
+from .splits import SplitName, split_named
 from .tables import MAX_LINES_ABOVE_HEADER, header_merit, no_header, table_items
 
 _LINES_OF_NOTES = 20
@@ -16,12 +18,29 @@ _LINES_OF_NOTES = 20
 _Record = tuple[int, list[str]]
 
 
-def read_workbook(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:
-    """One sheet is in memory at a time. The format allows it about a million rows."""
+def read_workbook(
+    path: ReadablePath, columns: Collection[str] | None, *, only: Collection[ReadablePath] | None = None
+) -> Iterator[Batch]:
+    """All sheets, or `only` some. One is in memory at a time, and has at most about a million rows."""
     size, notes = file_info(path).size, sheets_of_notes(path, columns)
     for place, records, share in _sheets(path):
-        if str(place) not in notes:
+        if str(place) not in notes and (only is None or place in only):
             yield from _read_sheet(place, records, columns, int(size * share))
+
+
+def sheets_by_split(
+    path: ReadablePath, columns: Collection[str] | None
+) -> dict[SplitName | None, list[ReadablePath]]:
+    """The places of the sheets that hold rows, by the split that each one's name gives, if any gives one."""
+    with _opened(path) as workbook:
+        if not any(split_named([name]) for name in workbook.sheet_names):
+            return {}
+    notes, found = sheets_of_notes(path, columns), dict[SplitName | None, list[ReadablePath]]()
+    for place, records, _ in _sheets(path):
+        if str(place) not in notes and next(records, None):
+            sheet = place.name.removeprefix(path.name).removeprefix(" (sheet ")
+            found.setdefault(split_named([sheet]), []).append(place)
+    return found
 
 
 def sheets_of_notes(path: ReadablePath, columns: Collection[str] | None) -> list[str]:
@@ -40,9 +59,7 @@ def sheets_of_notes(path: ReadablePath, columns: Collection[str] | None) -> list
 
 def _sheets(path: ReadablePath) -> Iterator[tuple[ReadablePath, Iterator[_Record], float]]:
     """Each sheet's place, its rows that aren't empty, and the share of the sheets that are then done."""
-    try:
-        with path.open("rb") as file:
-            workbook = CalamineWorkbook.from_filelike(file)
+    with _opened(path) as workbook:
         names = [sheet.name for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
         for number, name in enumerate(names, 1):
             # A row's place names its sheet where there is a choice. Its folder stays the workbook's.
@@ -50,6 +67,14 @@ def _sheets(path: ReadablePath) -> Iterator[tuple[ReadablePath, Iterator[_Record
             rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
             records = ((line, list(map(_as_text, row))) for line, row in enumerate(rows, 1))
             yield place, (record for record in records if any(map(str.strip, record[1]))), number / len(names)
+
+
+@contextlib.contextmanager
+def _opened(path: ReadablePath) -> Iterator[CalamineWorkbook]:
+    try:
+        with path.open("rb") as file:
+            workbook = CalamineWorkbook.from_filelike(file)
+        yield workbook
     except CalamineError as error:
         raise UserError(f"{path} can't be read as a workbook ({error}). Save it again as .xlsx.") from None
 

@@ -100,15 +100,19 @@ def _fill_from_tar(database: sqlite3.Connection, file: BinaryIO) -> None:
     if (head := file.read(tarfile.BLOCKSIZE)).startswith(_COMPRESSED) and head[257:262] != b"ustar":
         raise tarfile.ReadError("it is compressed, and only a plain tar file can be read in place")
     file.seek(0)
+    links = []  # a symbolic link may come before the file that it names
     with tarfile.open(fileobj=file, mode="r:") as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
             if member.isreg() and not member.issparse():
                 place = Member(member.name, member.offset_data, member.size, member.size)
                 database.execute(_ADD, (_clean(member.name), *place[1:]))
-            elif member.islnk() or member.issym():
-                folder = posixpath.dirname(member.name) if member.issym() else ""
-                database.execute(_LINK, (_clean(member.name), _clean(f"{folder}/{member.linkname}")))
+            elif member.islnk():
+                database.execute(_LINK, (_clean(member.name), _clean(member.linkname)))
+            elif member.issym():
+                target = f"{posixpath.dirname(member.name)}/{member.linkname}"
+                links.append((_clean(member.name), _clean(target)))
+        database.executemany(_LINK, links)
         # tarfile takes a damaged or missing header for the end of the archive.
         file.seek(tar.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import pickle
 import random
 import shutil
@@ -15,6 +14,7 @@ import pytest
 import yaml
 from converted import load
 from source_files import chat, files_under, image_bytes, rejects_in, run_command, stored_samples, write_jsonl
+from stops import stopped_at
 
 from energon_chatml.convert import convert, growth, prepare
 from energon_chatml.errors import UserError
@@ -147,28 +147,17 @@ def test_a_source_is_never_added_twice(tmp_path):
     assert convert([chat(id=3)], out, append=True).written == 1
 
 
-def test_a_stop_at_any_moment_leaves_a_whole_dataset(tmp_path, monkeypatch):
+def test_a_stop_at_any_moment_leaves_a_whole_dataset(tmp_path):
     convert(rows(range(6)), tmp_path / "old", val=0.5, workers=1)
 
     def append(out):
         return convert(rows(range(6, 12)), out, append=True, shard_rows=4, workers=1)
 
-    def stopping(function, steps):
-        def step(path, *arguments, main=os.getpid(), **options):  # noqa: B008
-            if os.getpid() == main and os.path.exists(path) and next(steps) == 0:
-                raise KeyboardInterrupt
-            return function(path, *arguments, **options)
-
-        return step
-
     append(whole := shutil.copytree(tmp_path / "old", tmp_path / "whole"))
     seen = set()
     for count in itertools.count():
         out = shutil.copytree(tmp_path / "old", tmp_path / str(count))
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            steps = itertools.count(count, -1)
-            patch.setattr(os, "replace", stopping(os.replace, steps))
-            patch.setattr(Path, "unlink", stopping(Path.unlink, steps))
+        with stopped_at(count):
             append(out)
             break
         seen.add(len(keys := listed_keys(out)))

@@ -9,13 +9,13 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from local_ray import ENVIRONMENT, local_ray
 from source_files import COMMAND, chat, files_under, image_bytes, run_command, write_jsonl
+from stops import stopped_at
 from texts import awkward_texts, load
 
 from energon_chatml.convert import convert
@@ -139,7 +139,7 @@ def test_a_disk_that_takes_no_more_is_one_clear_error(job, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["convert", "tokenize"])
-def test_a_stop_before_any_rename_or_deletion_is_harmless(inputs, tmp_path, monkeypatch, command):
+def test_a_stop_before_any_rename_or_deletion_is_harmless(inputs, tmp_path, command):
     rows = [{"text": None}, *({"text": f"row {n}", "padding": "x" * 400_000} for n in range(5))]
     source = write_jsonl(tmp_path / "a.jsonl", rows)
     tokenizer = load("gpt2")
@@ -150,20 +150,9 @@ def test_a_stop_before_any_rename_or_deletion_is_harmless(inputs, tmp_path, monk
         else:
             tokenize(source, out / "p", tokenizer=tokenizer, workers=1)
 
-    def stopping(function, steps):
-        def step(path, *arguments, main=os.getpid(), **options):  # noqa: B008
-            if os.getpid() == main and os.path.exists(path) and next(steps) == 0:
-                raise KeyboardInterrupt
-            return function(path, *arguments, **options)
-
-        return step
-
     run(tmp_path / "undisturbed")
     for count in itertools.count():
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            steps = itertools.count(count, -1)
-            patch.setattr(os, "replace", stopping(os.replace, steps))
-            patch.setattr(Path, "unlink", stopping(Path.unlink, steps))
+        with stopped_at(count):
             run(tmp_path / str(count))
             break
         run(tmp_path / str(count))

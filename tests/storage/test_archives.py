@@ -90,10 +90,15 @@ def test_a_member_in_a_bucket_costs_one_request(s3, kind):
 
 def test_links_in_a_tar_lead_to_its_members_and_nowhere_else(tmp_path):
     (tmp_path / "outside").write_text("no")
-    links = [("hard", tarfile.LNKTYPE, "a.jpg"), ("images/soft", tarfile.SYMTYPE, "../a.jpg")]
+    links = [
+        ("first", tarfile.SYMTYPE, "hard"),
+        ("hard", tarfile.LNKTYPE, "a.jpg"),
+        ("images/soft", tarfile.SYMTYPE, "../a.jpg"),
+    ]
     (tmp_path / "a.tar").write_bytes(tar_bytes(links=[*links, ("out", tarfile.SYMTYPE, "../outside")]))
     top = ArchivePath.top_of(tmp_path / "a.tar")
     assert (top / "hard").read_bytes() == (top / "images/soft").read_bytes() == FILES["a.jpg"]
+    assert (top / "first").read_bytes() == FILES["a.jpg"]  # it comes before the member that it names
     assert not (top / "out").exists()
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ...errors import DataError
+from ..literals import read_literal
 from ..media_uses import SPAN_ENDS, SPAN_STARTS
 from ..messages import decode_messages, exchange, is_messages, parse_messages
 from ..model import Conversation, Turn
@@ -102,6 +103,14 @@ def _take_answer(reading: Reading) -> list[Turn]:
         answer = fields.pop(name)
     if name == "multiple_choice_answer" and fields.pop("answers", None):
         reading.note("answers")
+    if name == "answers" and isinstance(answer, str):
+        answer = read_literal(answer)[0]
+    if name == "target" and " " in str(fields.get("source")).strip():
+        raise DataError(
+            "unknown_content",
+            'beside "target", "source" may be the text that the answer translates or rewrites. Add it to the '
+            "prompt (--column input=source), or leave it out (--ignore source).",
+        )
     if isinstance(answer, (list, dict)) and not is_messages(answer):
         answer = _commonest(answer, name, reading)
     return parse_answer(str(answer) if isinstance(answer, bool) else answer, reading)

@@ -1,0 +1,46 @@
+"""Columns whose meaning lies in their type: Hugging Face's class labels and Spark's maps."""
+
+import datasets
+import pyarrow.parquet
+import pytest
+from shown import outcome
+from source_files import stored_samples
+
+from energon_chatml.convert import convert
+
+
+@pytest.mark.parametrize("way", ["parquet", "saved", "in memory", "streamed"])
+def test_a_class_label_is_read_as_its_name(tmp_path, way):
+    features = datasets.Features(
+        question=datasets.Value("string"),
+        answer=datasets.ClassLabel(names=["no", "yes"]),
+        label=datasets.ClassLabel(names=["good", "bad"]),
+    )
+    columns = {"question": ["P", "Q", "R"], "answer": [1, 0, -1], "label": [0, 1, -1]}
+    source = dataset = datasets.Dataset.from_dict(columns, features)
+    if way == "parquet":
+        dataset.to_parquet(source := tmp_path / "a.parquet")
+    elif way == "saved":
+        dataset.save_to_disk(source := tmp_path / "saved")
+    elif way == "streamed":
+        source = dataset.to_iterable_dataset()
+    assert outcome(source, tmp_path / "out") == [
+        "U P | A ⟦yes⟧ | good",
+        "U Q | A ⟦no⟧ | bad",
+        "rejected: unknown_dialect",
+    ]
+
+
+def test_a_map_is_an_object(tmp_path):
+    texts = pyarrow.map_(pyarrow.string(), pyarrow.string())
+    tool = pyarrow.struct({"name": pyarrow.string(), "parameters": texts})
+    messages = [[("role", "user"), ("content", "Q")], [("role", "assistant"), ("content", "A")]]
+    columns = {
+        "messages": pyarrow.array([messages], pyarrow.list_(texts)),
+        "tools": pyarrow.array([[{"name": "f", "parameters": [("type", "object")]}]], pyarrow.list_(tool)),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    convert(tmp_path / "a.parquet", tmp_path / "out")
+    [sample] = stored_samples(tmp_path / "out")
+    assert [message["content"] for message in sample["json"]["conversations"]] == ["Q", "A"]
+    assert sample["json"]["tools"][0]["function"]["parameters"] == {"type": "object"}
