@@ -48,19 +48,22 @@ class LocalTar:
         self._size = os.fstat(self._tar).st_size
 
     def announce(self, place: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._tar, *self._span(place), os.POSIX_FADV_WILLNEED)
+        self._advise(*self._span(place), "POSIX_FADV_WILLNEED")
 
     def read(self, place: int) -> StoredSample:
         start, size = self._span(place)
         return LargeSample(self, start, size) if size > LARGE_SAMPLE_BYTES else self.read_range(start, size)
 
     def read_in_order(self, places: Iterable[int]) -> Iterator[bytes]:
-        """The operating system reads ahead by itself."""
+        self._advise(0, 0, "POSIX_FADV_SEQUENTIAL")  # the operating system then reads further ahead
         return (self.read_range(*self._span(place)) for place in places)
 
     def read_range(self, start: int, size: int) -> bytes:
         return _whole(os.pread(self._tar, size, start), size)
+
+    def _advise(self, start: int, size: int, advice: str) -> None:
+        if hasattr(os, "posix_fadvise"):  # macOS doesn't have it
+            os.posix_fadvise(self._tar, start, size, getattr(os, advice))
 
     def _span(self, place: int) -> tuple[int, int]:
         offset, size = entries_of(place, 1)

@@ -1,9 +1,9 @@
 """The `energon-chatml` command. Each subcommand is a module of this package, imported when it is run."""
 
 import errno
+import gc
 import importlib
 import re
-from typing import Any
 
 import click
 
@@ -34,13 +34,18 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        gc.disable()  # imports make many objects and no garbage, so collecting would only slow the start
+        try:
+            return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_COMMANDS.items()))
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except UserError as error:

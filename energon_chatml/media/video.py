@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 DEFAULT_FPS = 2.0
 DEFAULT_MAX_FRAMES = 128
 JPEG_QUALITY = 90
-# In these, a packet states when its frame is shown. AVI and bare streams give only the order of decoding.
 _TIMED_CONTAINERS = ("mov", "matroska", "flv", "mpegts")
 
 #: Takes a video's duration, and returns the times to sample and the time before which all frames must lie.
@@ -104,7 +103,7 @@ def _read_timeline(container: InputContainer) -> _Timeline:
     stream = container.streams.video[0]
     tick = float(stream.time_base or 1)
     frame_seconds = 1 / float(stream.average_rate or 25)
-    is_exact = container.format.name.split(",")[0] in _TIMED_CONTAINERS
+    is_exact = _packets_tell_when_shown(container)
     packets: list[_Packet] = []
     last_packets = {}
     for packet in container.demux():
@@ -124,6 +123,14 @@ def _read_timeline(container: InputContainer) -> _Timeline:
     timeline = _Timeline(packets, times, seconds, seconds[-1] + frame_seconds, is_exact)
     _refuse_if_cut(container, timeline, list(last_packets.values()))
     return timeline
+
+
+def _packets_tell_when_shown(container: InputContainer) -> bool:
+    """AVI and bare streams give only the order of decoding, which is enough if no frame is reordered."""
+    kind, codec = container.format.name.split(",")[0], container.streams.video[0].codec_context
+    if kind == "avi":  # H.264 and HEVC may begin to reorder at any point, without saying so at the start
+        return not codec.has_b_frames and codec.name not in ("h264", "hevc")
+    return kind in _TIMED_CONTAINERS
 
 
 def _refuse_if_cut(container: InputContainer, timeline: _Timeline, last_packets: list[av.Packet]) -> None:

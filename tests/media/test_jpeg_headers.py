@@ -63,3 +63,26 @@ def test_a_damaged_header_gives_a_data_error_or_the_size_of_the_pixels():
         except DataError:
             pass
     assert 100 < decoded < len(cases) - header
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_damage_shows_at_an_eighth_exactly_where_it_does_at_full_size(progressive):
+    def fails(decode):
+        try:
+            decode()
+        except DataError:
+            return True
+        return False
+
+    file, rng = io.BytesIO(), np.random.default_rng(0)
+    Image.fromarray(rng.integers(0, 256, (90, 130, 3), np.uint8)).save(file, "JPEG", progressive=progressive)
+    data, verdicts = file.getvalue(), set()
+    for place in rng.integers(700, len(data) - 20, 100):
+        for damaged in (
+            data[:place],
+            data[:place] + data[place + 9 :],
+            data[:place] + b"\0" + data[place + 1 :],
+        ):
+            image = Picture.open(damaged)
+            verdicts.add((fails(image.check_decodes), fails(image.pixels)))
+    assert verdicts == {(True, True), (False, False)}

@@ -23,6 +23,8 @@ CLIPS = {
     "vp9.webm": ("libvpx-vp9", {"g": "20", "cpu-used": "8"}),
     "mpeg4.mp4": ("mpeg4", {"bf": "2"}),
     "mpeg4.avi": ("mpeg4", {}),
+    "mpeg4-b-frames.avi": ("mpeg4", {"bf": "2"}),
+    "msmpeg4.avi": ("msmpeg4", {}),
 }
 
 
