@@ -121,13 +121,13 @@ class Dataset:
         if not self.is_joined:
             self._reader.announce(index)
 
-    def fetch(self, index: int) -> StoredSample:
-        """The sample's stored bytes. Threads may call this side by side."""
-        return b"" if self.is_joined else self._reader.fetch(index)
+    def fetch(self, index: int) -> StoredSample | None:
+        """The sample's stored bytes, or None if it is joined. Threads may call this side by side."""
+        return None if self.is_joined else self._reader.fetch(index)
 
     def fetch_in_order(self, indexes: Sequence[int]) -> Iterator[bytes]:
         """The stored bytes of some rising indexes of one shard."""
-        return (b"" for _ in indexes) if self.is_joined else self._reader.fetch_in_order(indexes)
+        return map(self._joined_bytes, indexes) if self.is_joined else self._reader.fetch_in_order(indexes)
 
     def parts(self, index: int, data: StoredSample | None = None) -> Parts | None:
         """The undecoded parts, or None if split.yaml excludes the sample. `data` is what `fetch` gave."""
@@ -142,6 +142,11 @@ class Dataset:
         except FieldAccessError as error:
             place = place_of(parts["__shard__"], parts["__key__"])
             raise DataError("missing_part", f"{place}: {error!s:.100}") from None
+
+    def _joined_bytes(self, index: int) -> bytes:
+        """A joined sample is no stretch of one tar, so its parts stand for its content."""
+        sides = self._joined.dataset.restore_sample(restore_key(index)).data
+        return b"".join(part for side in sides if side for part in side.values() if isinstance(part, bytes))
 
     @cached_property
     def _subset(self) -> range:

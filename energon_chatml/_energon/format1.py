@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ import torch
 from megatron import energon
 
 from .. import storage
+from ..encoders.batches import SampleBatch
 from ..errors import UserError
+from .datasets import DataSource
 from .names import IS_ENERGON_8
 
 FORMAT = 1
@@ -26,7 +28,13 @@ class Format1Run:
     """`settings` are what the new loader was built with, under the names that the checkpoint has."""
 
     def __init__(
-        self, state: dict[str, Any], path: Any, split: str, encoder: Any, seed: int, settings: dict[str, Any]
+        self,
+        state: dict[str, Any],
+        path: DataSource,
+        split: str,
+        encoder: energon.TaskEncoder,
+        seed: int,
+        settings: dict[str, object],
     ) -> None:
         if IS_ENERGON_8:
             raise UserError(
@@ -48,9 +56,9 @@ class Format1Run:
         self._encoder = copy.copy(encoder)
         self._encoder.build_train_datasets = functools.partial(_without_interleaving, encoder)
         self._position = _from_plain(state["position"])
-        self._loader: Any = None
+        self._loader: energon.SavableDataLoader | None = None
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[SampleBatch]:
         if self._saved["one_pass"]:
             yield from self._rest_of_pass()
             return
@@ -78,7 +86,7 @@ class Format1Run:
                 self._loader._iterator._shutdown_workers()
             self._loader = None
 
-    def _restored_loader(self) -> Any:
+    def _restored_loader(self) -> "energon.SavableDataLoader":
         from megatron.energon.savable_loader import SavableDataLoader
 
         saved = self._saved
@@ -103,7 +111,7 @@ class Format1Run:
                 loader._worker_sample_counters[worker] += state.offset
         return loader
 
-    def _rest_of_pass(self) -> Iterator[Any]:
+    def _rest_of_pass(self) -> Iterator[SampleBatch]:
         """A rank that has fewer batches than the others adds fillers, so all ranks' batches are counted."""
         saved, counting = self._saved, copy.copy(self._encoder)
         counting.count, counting.collate = lambda *_: None, lambda *_, **__: None
@@ -116,12 +124,12 @@ class Format1Run:
             self._position += 1
             yield self._encoder.collate([[]] * saved["batch_size"], packed=packed) if batch is None else batch
 
-    def _pass(self, rank: int, encoder: Any) -> Any:
+    def _pass(self, rank: int, encoder: energon.TaskEncoder) -> Iterable[SampleBatch]:
         return energon.get_loader(
             energon.get_val_dataset(self._path, **self._dataset_settings(rank, encoder))
         )
 
-    def _dataset_settings(self, rank: int, encoder: Any) -> dict[str, Any]:
+    def _dataset_settings(self, rank: int, encoder: energon.TaskEncoder) -> dict[str, object]:
         saved = self._saved
         config = energon.WorkerConfig(
             rank=rank,
@@ -133,7 +141,7 @@ class Format1Run:
         return {"split_part": self._split, "worker_config": config, "task_encoder": encoder, **shape}
 
 
-def _without_interleaving(encoder: Any, **settings: Any) -> Any:
+def _without_interleaving(encoder: energon.TaskEncoder, **settings: Any) -> energon.SavableDataset:
     """The dataset may have been prepared again since, which must not change what the position means."""
     for entry in settings["datasets"]:
         entry.dataset.is_interleaved = False
@@ -155,7 +163,7 @@ def _state_types() -> dict[str, type]:
     return {kind.__name__: kind for kind in kinds}
 
 
-def _to_plain(value: Any) -> Any:
+def _to_plain(value: object) -> object:
     if isinstance(value, np.ndarray):
         return {"__array__": value.tolist(), "dtype": value.dtype.name}
     if isinstance(value, list | tuple):
@@ -170,7 +178,7 @@ def _to_plain(value: Any) -> Any:
     return plain if type(value) is dict else {"__type__": type(value).__name__, **plain}
 
 
-def _from_plain(value: Any) -> Any:
+def _from_plain(value: object) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_from_plain, value))
     if not isinstance(value, dict):

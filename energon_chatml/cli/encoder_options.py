@@ -1,4 +1,4 @@
-"""The options from which `check`, `plan` and `preview` build the chat encoder."""
+"""The options from which `check`, `plan` and `preview` build an encoder."""
 
 import pkgutil
 import sys
@@ -9,12 +9,13 @@ import click
 import msgspec
 
 if TYPE_CHECKING:
+    from ..encoders.base import BaseEncoder
     from ..encoders.chat.encoder import ChatMLTaskEncoder
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, object]:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
+        return msgspec.json.decode(text, type=dict)
     except msgspec.DecodeError:
         raise ValueError(f"""{text} isn't a JSON object such as '{{"enable_thinking": false}}'.""") from None
 
@@ -46,7 +47,7 @@ _OPTIONS = [
 ]
 
 
-def encoder_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def encoder_options(command: Callable[..., None]) -> Callable[..., None]:
     """The command takes them as `**encoder_settings`."""
     for option in reversed(_OPTIONS):
         command = option(command)
@@ -56,7 +57,23 @@ def encoder_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def encoder_from(
     settings: dict[str, Any], *, default_seq_length: int | None = None
 ) -> "ChatMLTaskEncoder | None":
-    """The encoder, or None if no option asks for one."""
+    """The chat encoder, or None if no option asks for one."""
+    if (encoder := any_encoder_from(settings, default_seq_length=default_seq_length)) is None:
+        return None
+    from ..encoders.chat.encoder import ChatMLTaskEncoder
+
+    if not isinstance(encoder, ChatMLTaskEncoder):
+        raise click.UsageError(
+            f"--encoder gives a {type(encoder).__name__}, but this command needs a ChatMLTaskEncoder. "
+            "Leave the option out."
+        )
+    return encoder
+
+
+def any_encoder_from(
+    settings: dict[str, Any], *, default_seq_length: int | None = None
+) -> "BaseEncoder | None":
+    """With --encoder, this may be the encoder of captioned images or of audio too."""
     given = {name: value for name, value in settings.items() if value not in (None, ())}
     if "encoder" in given:
         if len(given) > 1:
@@ -73,8 +90,8 @@ def encoder_from(
     return ChatMLTaskEncoder(**given)
 
 
-def _imported_encoder(name: str) -> "ChatMLTaskEncoder":
-    from ..encoders.chat.encoder import ChatMLTaskEncoder
+def _imported_encoder(name: str) -> "BaseEncoder":
+    from ..encoders.base import BaseEncoder
 
     sys.path.append("")  # the module may be in the current folder
     try:
@@ -82,8 +99,8 @@ def _imported_encoder(name: str) -> "ChatMLTaskEncoder":
     except (ImportError, AttributeError, ValueError) as error:
         raise click.UsageError(f"--encoder {name} can't be imported ({error}). Give MODULE:NAME.") from error
     encoder = found() if callable(found) else found
-    if not isinstance(encoder, ChatMLTaskEncoder):
+    if not isinstance(encoder, BaseEncoder):
         raise click.UsageError(
-            f"{name} gives a {type(encoder).__name__}, but it must give a ChatMLTaskEncoder."
+            f"{name} gives a {type(encoder).__name__}, but it must give one of our task encoders."
         )
     return encoder

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from . import printable
-from .encoder_options import encoder_from, encoder_options
+from .encoder_options import any_encoder_from, encoder_options
 from .jobs import workers_option
 from .run_options import RunOptions, run_options
 
@@ -25,12 +25,11 @@ def plan(dataset: str, as_json: bool, workers: int | None, ray: str | None, **op
     from ..report.plan_summary import step_lines, summarize, summary_lines
 
     settings = RunOptions.take_from(options)
-    encoder = encoder_from(options)
-    run = settings.plan(dataset, encoder, workers=workers, ray=ray)
-    assert encoder is not None
-    summary = summarize(run, encoder.geometry.seq_length)
-    lines = list(summary_lines(summary))
+    run = settings.plan(dataset, any_encoder_from(options), workers=workers, ray=ray)
+    summary = summarize(run)
+    figures, lines = dict(summary), list(summary_lines(summary))
     if settings.step is not None:
-        summary["step"] = [[sample._asdict() for sample in row] for row in run.step(settings.step)]
-        lines += step_lines(settings.step, summary["step"])
-    click.echo(json.dumps(summary, indent=2) if as_json else printable("\n".join(lines)))
+        rows = run.step(settings.step)
+        figures["step"] = [[sample._asdict() for sample in row] for row in rows]
+        lines += step_lines(settings.step, rows)
+    click.echo(json.dumps(figures, indent=2) if as_json else printable("\n".join(lines)))

@@ -35,7 +35,7 @@ _OPTIONS = [
 ]
 
 
-def run_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
@@ -67,7 +67,10 @@ class RunOptions:
         self, dataset: str, encoder: "BaseEncoder | None", *, workers: int | None, ray: str | None = None
     ) -> "RunPlan":
         if encoder is None or self.global_batch_size is None:
-            raise click.UsageError("Planning a run needs --processor, --seq-length and --global-batch-size.")
+            raise click.UsageError(
+                "Planning needs --global-batch-size, with --processor and --seq-length or with --encoder."
+            )
+        from ..encoders.packing import PackingEncoder
         from ..flavors import register_flavors
         from ..jobs.local import available_cores
         from ..loading.blend import MeasuredBlend, OrderSettings
@@ -81,7 +84,7 @@ class RunOptions:
         one_pass = self.split != "train"
         settings = OrderSettings(
             self.split,
-            self.pack,
+            self.pack and isinstance(encoder, PackingEncoder),
             one_pass,
             self.seed,
             self.blend_by,

@@ -3,7 +3,6 @@
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 import av
 from PIL import Image, ImageDraw
@@ -37,7 +36,7 @@ def draw_dataset(folder: Path, rows: int = 40) -> Path:
     return path
 
 
-def _row(*texts: str, **media: str) -> dict[str, Any]:
+def _row(*texts: str, **media: str) -> dict[str, object]:
     turns = [{"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(texts)]
     return {"conversations": turns, **media}
 

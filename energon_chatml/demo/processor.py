@@ -1,7 +1,6 @@
 """A real Qwen2.5-VL processor around a toy vocabulary and a plain ChatML template."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import transformers
 
@@ -24,7 +23,7 @@ _TEMPLATE = (
 )
 
 
-def toy_processor(texts: Iterable[str]) -> Any:
+def toy_processor(texts: Iterable[str]) -> transformers.Qwen2_5_VLProcessor:
     """A processor whose vocabulary is learnt from `texts`."""
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(
         [*texts, "user", "assistant"], vocab_size=400, new_special_tokens=_SPECIAL_TOKENS, show_progress=False

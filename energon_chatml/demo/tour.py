@@ -5,7 +5,6 @@ import json
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import transformers
@@ -46,6 +45,10 @@ def tour(folder: Path, say: Callable[[str], None]) -> None:
     texts = [turn["value"] for row in rows for turn in row["conversations"]]
     processor = toy_processor(texts)
     processor.save_pretrained(folder / "processor")
+    # As in a real checkpoint, a config.json says which model the processor belongs to.
+    transformers.Qwen2_5_VLConfig(vision_config={"tokens_per_second": 2}).save_pretrained(
+        folder / "processor"
+    )
     documents = _round_trip(
         folder, [row["conversations"][1]["value"] for row in rows], processor.tokenizer, say
     )
@@ -69,7 +72,10 @@ def tour(folder: Path, say: Callable[[str], None]) -> None:
 
 
 def _round_trip(
-    folder: Path, texts: list[str], tokenizer: Any, say: Callable[[str], None]
+    folder: Path,
+    texts: list[str],
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    say: Callable[[str], None],
 ) -> list[list[int]]:
     source = folder / "raw/answers.jsonl"
     source.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")

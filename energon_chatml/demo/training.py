@@ -1,11 +1,12 @@
 """Training a tiny model on several ranks, which one process plays in turn."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..encoders.chat.encoder import ChatMLTaskEncoder
+from ..loading.checkpoints import LoaderState
 from ..loading.loader import build_data_loader
 
 _GLOBAL_BATCH_SIZE = 6
@@ -13,7 +14,7 @@ _GLOBAL_BATCH_SIZE = 6
 
 class Checkpoint(NamedTuple):
     model: dict[str, torch.Tensor]
-    loader: dict[str, Any]
+    loader: LoaderState
 
 
 def train(
@@ -22,10 +23,16 @@ def train(
     """Each step's loss, and a checkpoint after the last. The model guesses a token from the one before."""
     model = torch.nn.Embedding(len(encoder.tokenizer), len(encoder.tokenizer))
     torch.nn.init.zeros_(model.weight)
-    settings: dict[str, Any] = {"pack": True, "global_batch_size": _GLOBAL_BATCH_SIZE, "num_workers": 0}
     loaders = [
         build_data_loader(
-            dataset, encoder, batch_size=_GLOBAL_BATCH_SIZE // ranks, rank=rank, world_size=ranks, **settings
+            dataset,
+            encoder,
+            batch_size=_GLOBAL_BATCH_SIZE // ranks,
+            global_batch_size=_GLOBAL_BATCH_SIZE,
+            pack=True,
+            num_workers=0,
+            rank=rank,
+            world_size=ranks,
         )
         for rank in range(ranks)
     ]

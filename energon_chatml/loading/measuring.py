@@ -1,6 +1,5 @@
 """Measuring the items of a dataset, a chunk of one shard at a time, without decoding any media."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -129,10 +128,7 @@ def _key(samples: SampleEncoder, chunk: Chunk) -> str:
 
 
 def _stored(samples: SampleEncoder, chunk: Chunk, digest: xxhash.xxh3_128) -> Iterator[bytes]:
-    dataset = samples.dataset
-    if dataset.is_joined:  # its samples have no bytes of their own
-        digest.update(os.fsencode(samples.stamps[0]))
-    for data in dataset.fetch_in_order(chunk.indexes):
+    for data in samples.dataset.fetch_in_order(chunk.indexes):
         digest.update(data)
         yield data
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from megatron.energon import Sample
 
 from .._energon.datasets import Dataset
 from ..conversation import Conversation, Media, Turn
@@ -21,18 +22,18 @@ _VERDICTS = {True: "good", False: "bad", None: ""}
 
 def card_of(
     dataset: Dataset, index: int, encoder: ChatMLTaskEncoder | None, piece: int | None = None
-) -> dict[str, Any] | None:
+) -> dict[str, object] | None:
     """`piece` shows only that one of the sample's items."""
     if (parts := dataset.parts(index)) is None:
         return None
-    card = {"key": parts["__key__"], "shard": f"{dataset.name}/{parts['__shard__']}"}
+    card: dict[str, object] = {"key": parts["__key__"], "shard": f"{dataset.name}/{parts['__shard__']}"}
     try:
         sample = dataset.load(parts)
         card |= _conversation(Example(*read_sample(sample)), sample)
         if encoder is not None:
             # Once more, after the transforms and settings. If they drop it, it stays shown as it is stored.
             card |= _conversation(encoder.example_of(sample, Origin.of(sample, dataset.name)), sample)
-            items: list[Any] = encoder.items_of(sample, dataset.name)
+            items = encoder.items_of(sample, dataset.name)
             card["notes"] = [note for item in items for note in item.notes]
             card["sequences"] = [
                 shown
@@ -50,10 +51,10 @@ class _ShownTurn(NamedTuple):
     #: Such as "chosen" or "bad". It is empty if nobody judged the turn.
     verdict: str
     #: Each text, or embedded image, video or clip, with its factor on the turn's weight.
-    parts: list[tuple[Any, float]]
+    parts: list[tuple[str | dict[str, object], float]]
 
 
-def _conversation(example: Example, sample: Any) -> dict[str, Any]:
+def _conversation(example: Example, sample: Sample) -> dict[str, object]:
     conversation, boxes = example.conversation, _boxes_by_image(example)
     media = (
         embed(item) | {"boxes": next(boxes) if isinstance(item, Picture) else []} for item in example.media
@@ -81,12 +82,12 @@ def _judged_turns(conversation: Conversation) -> Iterator[tuple[Turn, str]]:
         yield turn, "rejected"
 
 
-def _boxes_by_image(example: Example) -> Iterator[list[dict[str, Any]]]:
+def _boxes_by_image(example: Example) -> Iterator[list[dict[str, object]]]:
     """For each image, its boxes and points, in hundredths of its width and height."""
     turns = example.conversation.turns + example.conversation.rejected
     images = [item for item in example.media if isinstance(item, Picture)]
     for number, image in enumerate(images):
-        drawn = []
+        drawn: list[dict[str, object]] = []
         for turn in turns:
             names = turn.refs if len(turn.refs) == len(turn.boxes) else [""] * len(turn.boxes)
             for name, box in zip(names, turn.boxes, strict=True):
@@ -98,7 +99,7 @@ def _boxes_by_image(example: Example) -> Iterator[list[dict[str, Any]]]:
         yield drawn
 
 
-def _sequences(encoder: ChatMLTaskEncoder, item: ChatItem, place: str) -> Iterator[dict[str, Any]]:
+def _sequences(encoder: ChatMLTaskEncoder, item: ChatItem, place: str) -> Iterator[dict[str, object]]:
     for sequence in item.sequences:
         title = _VERDICTS[sequence.label] or place
         if isinstance(item, Pair):
@@ -106,7 +107,7 @@ def _sequences(encoder: ChatMLTaskEncoder, item: ChatItem, place: str) -> Iterat
         yield {"title": title, "size": encoder.size_of(sequence), "runs": list(_runs(encoder, sequence))}
 
 
-def _runs(encoder: ChatMLTaskEncoder, sequence: TokenSequence) -> Iterator[dict[str, Any]]:
+def _runs(encoder: ChatMLTaskEncoder, sequence: TokenSequence) -> Iterator[dict[str, object]]:
     """Stretches of text that have one weight in the loss, and runs of one media token."""
     weights = sequence.trained * (1 if sequence.weights is None else sequence.weights)
     media_ids = np.where(encoder.is_media(sequence.ids), sequence.ids.astype(int), -1)

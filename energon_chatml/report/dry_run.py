@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -29,6 +29,19 @@ class Bin(NamedTuple):
     first: int
     last: int
     count: int  # type: ignore[assignment]
+
+
+class DryRunFigures(TypedDict):
+    seq_length: int
+    sequences: int
+    text_tokens: int
+    media_tokens: int
+    trained_tokens: int
+    packs: int
+    fill: float
+    changed: dict[str, int]
+    skipped: dict[str, int]
+    histogram: list[dict[str, int]]
 
 
 @dataclass
@@ -66,7 +79,7 @@ class DryRun:
             counts[length // width] += count
         return [Bin(n * width, (n + 1) * width - 1, counts[n]) for n in range(min(counts), max(counts) + 1)]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> DryRunFigures:
         return {
             "seq_length": self.seq_length,
             "sequences": self.lengths.total(),

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -16,7 +15,7 @@ _IMAGE_SIDE, _FRAME_SIDE, _FRAMES = 640, 240, 8
 _AUDIO_SECONDS, _AUDIO_RATE = 30, 16000
 
 
-def embed(item: MediaItem) -> dict[str, Any]:
+def embed(item: MediaItem) -> dict[str, object]:
     if isinstance(item, Recording):
         file = io.BytesIO()
         soundfile.write(

@@ -84,7 +84,7 @@ class Findings:
                 Measure(1, value, value, value)
             )
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         problems = list(map(asdict, self.problems))
         return {
             "problems": problems,

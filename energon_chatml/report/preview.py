@@ -4,7 +4,6 @@ import functools
 import json
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jinja2
 
@@ -50,7 +49,7 @@ def preview_step(path: str, run: RunPlan, number: int) -> str:
     return _page(path, split=blend.settings.split, total=total, cards=cards, step=step)
 
 
-def _page(path: str, **values: Any) -> str:
+def _page(path: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,10 +1,10 @@
 """`check`'s report as lines of text."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tqdm import tqdm
 
+from .dry_run import DryRunFigures
 from .findings import Findings
 
 _BAR_WIDTH = 40
@@ -38,7 +38,7 @@ def finding_lines(findings: Findings) -> Iterator[str]:
         yield _row(_NOUNS[kind], f"{media['count']:,} in {size}; {', '.join(ranges)}")
 
 
-def dry_run_lines(run: dict[str, Any], split: str) -> Iterator[str]:
+def dry_run_lines(run: DryRunFigures, split: str) -> Iterator[str]:
     yield f"\nDry run of {split} at {run['seq_length']:,} tokens"
     tallest = max((one["count"] for one in run["histogram"]), default=1)
     for one in run["histogram"]:
@@ -48,10 +48,8 @@ def dry_run_lines(run: dict[str, Any], split: str) -> Iterator[str]:
         "Tokens",
         f"{run['text_tokens']:,} text, {run['media_tokens']:,} media; {run['trained_tokens']:,} trained",
     )
-    for name in ("changed", "skipped"):
-        yield _row(
-            name.title(), ", ".join(f"{count:,} {reason}" for reason, count in run[name].items()) or "none"
-        )
+    for name, counts in (("Changed", run["changed"]), ("Skipped", run["skipped"])):
+        yield _row(name, ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none")
     yield _row(
         "Packs", f"{run['packs']:,} in an epoch, {run['fill']:.1%} full, from {run['sequences']:,} sequences"
     )

@@ -140,7 +140,8 @@ def test_a_filter_index(tmp_path):
 
 
 @pytest.mark.skipif(IS_ENERGON_8, reason="Energon 8 has no joins")
-def test_a_joined_dataset(tmp_path):
+def test_a_joined_dataset_resumes_in_another_folder(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("joined")
     for name, part, config in (
         ("images", {"jpg": jpeg()}, energon_config("ImageSample", image="jpg")),
         ("captions", {"txt": "A caption"}, energon_config("TextSample", text="txt")),
@@ -155,8 +156,15 @@ def test_a_joined_dataset(tmp_path):
     )
     energon.prepare_metadataset(EPath(recipe))
     encoder = ChatMLTaskEncoder(qwen_processor(), seq_length=192)
-    [batch] = build_data_loader(recipe, encoder, batch_size=5, epochs=1)
+    loader = build_data_loader(recipe, encoder, batch_size=5, epochs=1)
+    state, [batch] = loader.save_state_rank(), loader
     assert len(batch["image_grid_thw"]) == len(set(batch.sample_keys)) == 5
+
+    copied = shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "copy") / "join.yaml"
+    energon.prepare_metadataset(EPath(copied))
+    resumed = build_data_loader(copied, encoder, batch_size=5, epochs=1)
+    resumed.restore_state_rank(state)
+    assert same(list(resumed), [batch])
 
 
 def captioned(image, text):

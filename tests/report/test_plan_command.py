@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -9,10 +10,10 @@ from chat_models import qwen_chat_tokenizer
 from click.testing import CliRunner
 from local_ray import ENVIRONMENT, local_ray
 from planned import write_chats
-from shards import write_blend
+from shards import noise, sound, write_blend, write_dataset
 from source_files import COMMAND
 
-from energon_chatml import ChatMLTaskEncoder, build_data_loader
+from energon_chatml import AudioTextTaskEncoder, ChatMLTaskEncoder, build_data_loader
 from energon_chatml.cli import main
 
 
@@ -83,6 +84,16 @@ def test_a_step_is_shown_with_each_samples_dataset(job, tmp_path):
     assert "numbered from 0 to" in run("plan", *options, "--epochs", 1, "--step", 40)[1]
     run("preview", options[0], "--key", "000003", "-o", tmp_path / "key.html")
     assert all(f"{name}/shard-0.tar" in (tmp_path / "key.html").read_text() for name in ("web", "maths"))
+
+
+def test_audio_is_planned_through_an_encoder_of_ones_own(tmp_path):
+    clips = [{"wav": sound(noise(seconds)), "txt": "Rain"} for seconds in [2] * 9 + [0.5]]
+    data = write_dataset(tmp_path / "clips", clips, "audio_text")
+    options = ["--encoder", "energon_chatml:AudioTextTaskEncoder", "--global-batch-size", 4, "--step", 1]
+    status, text = run("plan", data, *options)
+    assert status == 0 and "Steps    3 of 4 rows" in text and "1 too_short" in text and "Busy" not in text
+    loader = build_data_loader(data, AudioTextTaskEncoder(), batch_size=4, start_row=4, num_workers=0)
+    assert sorted(re.findall(r"key (\d+)", text)) == sorted(next(iter(loader)).sample_keys)
 
 
 def test_measuring_on_ray(job, tmp_path):
