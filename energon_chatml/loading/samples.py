@@ -30,6 +30,7 @@ class _Frozen(msgspec.Struct):
     key: str
     #: Where each item starts in the file, and where the last ends.
     bounds: list[int]
+    digests: list[int]
 
 
 class SampleEncoder:
@@ -81,17 +82,20 @@ class SampleEncoder:
             origin, bounds = items[0].origin, [0, *itertools.accumulate(map(len, frozen))]
             with self.cache.writing("pieces", self._frozen_key(index)) as file:
                 file.writelines(frozen)
-                self.cache.close_with(file, _Frozen(origin.shard, origin.key, bounds))
+                digests = list(map(xxhash.xxh3_64_intdigest, frozen))
+                self.cache.close_with(file, _Frozen(origin.shard, origin.key, bounds, digests))
         return True
 
     def thaw(self, index: int, piece: int) -> Item | None:
-        """One item of a sample that `freeze` stored, or None if it isn't in this machine's cache."""
+        """One item of a sample that `freeze` stored, or None if this machine's cache doesn't have it whole."""
         key = self._frozen_key(index)
         if not (self.cache and (frozen := self.cache.read("pieces", key, _Frozen))):
             return None
         start, end = frozen.bounds[piece : piece + 2]
-        item = self.encoder.thaw(storage.read_range(self.cache.path("pieces", key), start, end - start))
-        dataset = self.dataset
+        data = storage.read_range(self.cache.path("pieces", key), start, end - start)
+        if xxhash.xxh3_64_intdigest(data) != frozen.digests[piece]:
+            return None
+        item, dataset = self.encoder.thaw(data), self.dataset
         item.__key__ = frozen.key
         item.origin = Origin(dataset.path.name, frozen.shard, frozen.key, dataset.tags, dataset.name)
         return item

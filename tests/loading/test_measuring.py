@@ -127,6 +127,16 @@ def test_a_book_is_not_encoded_again_for_each_piece(tmp_path, build):
     )
 
 
+def test_a_damaged_piece_in_the_cache_is_not_trained_on(tmp_path, build):
+    data = write_dataset(tmp_path / "data", [{"json": {"text": " ".join(map(str, range(600)))}}])
+    batches = list(build(data, text_encoder(), num_workers=0))
+    [pieces] = (tmp_path / "cache").glob("pieces-*/*/*")
+    stored = bytearray(pieces.read_bytes())
+    stored[100] ^= 1
+    pieces.write_bytes(stored)
+    assert same(list(build(data, text_encoder(), num_workers=0)), batches)
+
+
 def test_a_dataset_swapped_during_the_run_is_an_error(tmp_path, build):
     data = write_chats(tmp_path / "data", [20] * 10)
     loader = build(data, text_encoder())

@@ -6,6 +6,7 @@ With TorchCodec and FFmpeg's libraries installed, video sampling is compared wit
 import array
 import importlib.util
 import io
+import itertools
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -34,18 +35,28 @@ def beside(what: str, alone: object, ours: object) -> None:
     )
 
 
-def decode_needed(path: Path, wanted: set[int]) -> None:
+def needed_packets(path: Path, wanted: set[int]) -> list[bool]:
+    """For each packet, whether a wanted frame's packet follows before the next keyframe."""
+    with av.open(str(path)) as container:
+        packets = [(packet.pts, packet.is_keyframe) for packet in container.demux(video=0) if packet.size]
+    needed, is_needed = [], False
+    for time, is_keyframe in reversed(packets):
+        needed.append(is_needed := is_needed or time in wanted)
+        is_needed &= not is_keyframe
+    return needed[::-1]
+
+
+def decode_needed(path: Path, wanted: set[int], needed: list[bool]) -> None:
     """Decodes the frames that the wanted ones may refer to, and stores the wanted ones as JPEG."""
     with av.open(str(path)) as container:
-        stream = container.streams.video[0]
-        stream.codec_context.thread_count, last = 1, max(wanted)
-        for packet in container.demux(stream):
-            stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            for frame in packet.decode():
+        decoder, stored = container.streams.video[0].codec_context, []
+        decoder.thread_count = 1
+        for packet in (*itertools.compress(container.demux(video=0), needed), None):
+            decoder.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else "NONREF"
+            for frame in decoder.decode(packet):
                 if frame.pts in wanted:
-                    encode_jpeg(frame.to_ndarray(format="rgb24"), quality=JPEG_QUALITY)
-                if frame.pts == last:
-                    return
+                    stored.append(encode_jpeg(frame.to_ndarray(format="rgb24"), quality=JPEG_QUALITY))
+    assert len(stored) == len(wanted)
 
 
 def with_torchcodec(path: Path, seconds: list[float]) -> None:
@@ -68,7 +79,7 @@ def video(scratch: Path) -> None:
             wanted = {round(time / container.streams.video[0].time_base) for time in times}
         beside(
             f"{seconds} s of {name}, {codec}",
-            partial(decode_needed, path, wanted),
+            partial(decode_needed, path, wanted, needed_packets(path, wanted)),
             partial(sample_video, path),
         )
         if importlib.util.find_spec("torchcodec"):

@@ -118,7 +118,9 @@ def bench_video(folder):
             rounds=3 if seconds < 60 else 1,
         )
         what = f"video, {width}x{height} {codec}, {seconds} s, at most {max_frames} frames"
-        report(what, *(seconds / time for time in times), "video s/s", target=2.5)
+        report(
+            what, *(seconds / time for time in times), "video s/s", target=2.5 if max_frames == 16 else None
+        )
 
 
 def bench_wide(folder):

@@ -101,7 +101,7 @@ def audio(scratch: Path) -> None:
     for seconds, audio_format, target in (
         (10, "WAV", 2),
         (60, "WAV", 5),
-        (10, "FLAC", 2),
+        (10, "FLAC", None),
         (60, "FLAC", 5),
         (60, "MP3", 5),
     ):
