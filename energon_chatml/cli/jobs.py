@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import click
 
@@ -15,7 +14,7 @@ workers_option = click.option(
 )
 
 
-def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option(
         "--max-rejects",
         type=click.FloatRange(0, 1),

@@ -5,6 +5,8 @@ import json
 import re
 import warnings
 
+import msgspec
+
 _OPENING = re.compile(r"""\[\s*(?:[\[{'"\]]|None|null|array\()|\{\s*['"]""")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # numpy prints an array with no commas, and Python would join its strings into one.
@@ -19,6 +21,13 @@ def read_literal(text: str) -> tuple[object, bool]:
         return json.loads(text), True
     except (ValueError, RecursionError):
         return _python_value(text), False
+
+
+def decode_loose_json(text: str) -> object:
+    """For JSON that a strict reader refuses. Python's own writer puts NaN for pandas' empty cells."""
+    value = json.loads(text, parse_constant=lambda _: None, strict=False)
+    msgspec.json.encode(value)  # refuses half of a surrogate pair, which no tokenizer takes
+    return value
 
 
 def _python_value(text: str) -> object:

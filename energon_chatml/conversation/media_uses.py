@@ -1,9 +1,10 @@
 """The files that a row names, with their spans, frame rates and sizes."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from ..errors import DataError
 from ..media.file_names import kind_of
 from .model import Media
 from .reading import MediaUse, Reading
@@ -22,15 +23,15 @@ _CLOCK_TIME = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d(?:[.,]\d+)?)")
 _MAX_STATED_FRAMES = 10_000
 _LOWEST_RECORDING_FPS = 12
 _KEYS = {kind: (f"{kind.value}s", kind.value) for kind in Media}
-_ALL_KEYS = frozenset(name for names in _KEYS.values() for name in names)
+#: The keys under which a row lists its files.
+MEDIA_KEYS = tuple(name for kind in Media for name in (kind.value, f"{kind.value}s"))
 _ID_KEYS = {
     Media.IMAGE: ("image_id", "imageid", "img_id"),
     Media.VIDEO: ("video_id", "videoid"),
     Media.AUDIO: ("audio_id", "audioid"),
 }
 _EMBEDDED = ("bytes", "path", "array", "sampling_rate")
-
-_ANY_KEY = _ALL_KEYS.union(*_ID_KEYS.values())
+_ANY_KEY = frozenset(MEDIA_KEYS).union(*_ID_KEYS.values())
 
 MediaUses = Mapping[Media, Sequence[MediaUse]]
 NO_MEDIA: MediaUses = dict.fromkeys(Media, ())
@@ -52,10 +53,12 @@ def media_of_row(reading: Reading, *, ids_name_files: bool) -> MediaUses:
         _lift_options(fields)
     if not OPTION_KEYS.isdisjoint(fields):
         apply_row_options(fields, uses)
+        if len(uses[Media.AUDIO]) == 1 and not uses[Media.VIDEO]:
+            take_duration(fields, uses[Media.AUDIO][0])
     return uses
 
 
-def use_of(reference: Any, kind: Media, reading: Reading) -> MediaUse:
+def use_of(reference: object, kind: Media, reading: Reading) -> MediaUse:
     """A reference, which may be an object that holds the file beside other keys."""
     if not isinstance(reference, dict):
         return MediaUse(reference if reference != "" else None)
@@ -108,6 +111,14 @@ def take_span(fields: Fields, use: MediaUse, starts: Sequence[str], ends: Sequen
         raise malformed("the span in seconds", (start or 0, end), "it must end after it starts")
     if start is not None or end is not None:
         use.start_seconds, use.end_seconds = start, end
+
+
+def take_duration(fields: Fields, use: MediaUse) -> None:
+    """A clip's duration with no start, which in NeMo's manifests counts from the start of the file."""
+    if use.start_seconds is None and use.end_seconds is None and "duration" in fields:
+        with contextlib.suppress(DataError):  # "3:25" is only a description
+            use.stated_seconds = as_number(fields["duration"], '"duration"')
+            del fields["duration"]
 
 
 def apply_row_options(fields: Fields, uses: MediaUses) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from itertools import groupby, zip_longest
-from typing import Any
 
 from .literals import read_literal
 from .model import Turn
@@ -24,7 +23,7 @@ _CONTENT_KEYS = ("content", "value", "text", "refusal")
 _ASKERS, _ANSWERERS = ("user", "human", "input"), ("assistant", "gpt", "bot", "output")
 
 
-def parse_messages(messages: Any, reading: Reading) -> list[Turn]:
+def parse_messages(messages: object, reading: Reading) -> list[Turn]:
     messages = from_json(messages, "the list of messages")
     if isinstance(messages, dict) and all(isinstance(column, list) for column in messages.values()):
         # Hugging Face's Sequence feature stores a list of objects as an object of lists.
@@ -75,7 +74,7 @@ def _plain_turn(message: object) -> Turn | None:
     return None
 
 
-def _add_message(turns: list[Turn], message: Any, place: str, reading: Reading) -> None:
+def _add_message(turns: list[Turn], message: object, place: str, reading: Reading) -> None:
     fields = fields_of(message, place)
     speaker = take(fields, "role", "from")
     spelling = speaker.strip().lower().replace("-", "_") if isinstance(speaker, str) else ""
@@ -91,10 +90,14 @@ def _add_message(turns: list[Turn], message: Any, place: str, reading: Reading) 
         content = take(fields, *_CONTENT_KEYS)
         new = _turns_of(spelling, content, fields, place, reading)
         is_empty = content is None and not (new[0].tool_calls or new[0].reasoning)
-        if is_empty and not any(str(name).lower() in _CONTENT_KEYS for name in message):
+        if is_empty and not _has_null_content(message):
             raise malformed(place, message, 'it must have a "content" or a "value"')
         turns += new
     return reading.leave(fields, "message.")
+
+
+def _has_null_content(message: object) -> bool:
+    return isinstance(message, dict) and any(str(name).lower() in _CONTENT_KEYS for name in message)
 
 
 def _add_typed_message(turns: list[Turn], role: str, fields: Fields, place: str, reading: Reading) -> None:
@@ -107,7 +110,7 @@ def _add_typed_message(turns: list[Turn], role: str, fields: Fields, place: str,
         turns.append(turn)
 
 
-def _turns_of(spelling: str, content: Any, fields: Fields, place: str, reading: Reading) -> list[Turn]:
+def _turns_of(spelling: str, content: object, fields: Fields, place: str, reading: Reading) -> list[Turn]:
     turn = Turn(_ROLES[spelling], [])
     if turn.role in ("user", "tool") and isinstance(content, list) and any(map(_is_tool_result, content)):
         if take_weight(fields, place):
@@ -153,7 +156,7 @@ def _is_tool_result(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "tool_result"
 
 
-def _split_tool_results(parts: list[Any], place: str, reading: Reading) -> list[Turn]:
+def _split_tool_results(parts: list[object], place: str, reading: Reading) -> list[Turn]:
     """Anthropic puts the results of calls among the parts of a user's message."""
     turns: list[Turn] = []
     for are_results, group in groupby(parts, _is_tool_result):

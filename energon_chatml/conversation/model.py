@@ -32,11 +32,14 @@ class Media(str, enum.Enum):
 @dataclass(slots=True)
 class ToolCall:
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     id: str | None = None
 
-    def to_openai(self) -> dict[str, Any]:
-        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+    def to_openai(self) -> dict[str, object]:
+        call: dict[str, object] = {
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
         return call if self.id is None else {"id": self.id, **call}
 
 
@@ -132,7 +135,7 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
     text: str | None = None
-    id: Any = None
+    id: object = None
     #: For each video, the time of each of its frames, in seconds. Empty where they aren't known.
     video_timestamps: list[list[float]] = field(default_factory=list)
     #: For each video, the time between its frames, which is all that Pai-Megatron-Patch stores.

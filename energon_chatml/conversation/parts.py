@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .media_uses import take_options, use_of
+from .media_uses import take_duration, take_options, use_of
 from .model import Media, Turn
 from .reading import Reading
 from .tools import add_calls
@@ -12,6 +12,8 @@ from .values import Fields, as_text, fields_of, malformed, take
 from .weights import take_weight, weigh_parts
 
 _TEXT_KEYS = ("text", "value", "content", "refusal")
+# Each is a type of part, and also the key under which such a part holds its file.
+_MEDIA_TYPES = {kind: (kind.value, f"{kind.value}_url", f"input_{kind.value}") for kind in Media}
 
 
 def add_parts(turn: Turn, parts: list[Any], place: str, reading: Reading) -> None:
@@ -48,20 +50,14 @@ def _add_text(turn: Turn, fields: Fields, place: str, _reading: Reading) -> None
 
 
 def _add_media(kind: Media, turn: Turn, fields: Fields, _place: str, reading: Reading) -> None:
-    names = (
-        kind.value,
-        f"{kind.value}_url",
-        f"input_{kind.value}",
-        "source",
-        "value",
-        "content",
-        "url",
-        "path",
+    use = use_of(
+        take(fields, *_MEDIA_TYPES[kind], "source", "value", "content", "url", "path"), kind, reading
     )
-    use = use_of(take(fields, *names), kind, reading)
     if kind is Media.VIDEO and "num_frames" in fields:
         fields.setdefault("nframes", fields.pop("num_frames"))
     take_options(fields, kind, use)
+    if kind is Media.AUDIO:
+        take_duration(fields, use)
     turn.parts.append(kind)
     reading.parts.append((kind, use))
 
@@ -83,9 +79,5 @@ PART_TYPES: dict[str, Callable[[Turn, Fields, str, Reading], None]] = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), _add_text),
     **dict.fromkeys(("reasoning", "thinking"), _add_reasoning),
     **dict.fromkeys(("tool_call", "tool_use"), _add_call),
-    **{
-        name: partial(_add_media, kind)
-        for kind in Media
-        for name in (kind.value, f"{kind.value}_url", f"input_{kind.value}")
-    },
+    **{name: partial(_add_media, kind) for kind, names in _MEDIA_TYPES.items() for name in names},
 }

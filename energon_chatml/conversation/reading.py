@@ -1,7 +1,6 @@
 """What is gathered while one row is parsed, beside its conversation."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -10,14 +9,14 @@ from .values import Fields
 
 #: The keys that no parser understood, each with its value. A key of a message is named "message.KEY", and
 #: one of a part "part.KEY". The value is None where a parser knows that the key is safe to leave out.
-Unread = list[tuple[str, Any]]
+Unread = list[tuple[str, object]]
 
 
 class MediaUse(msgspec.Struct, gc=False):
     """A file that a row names, and what the row says about using it."""
 
     #: Whatever the row holds: a path, a URI, Parquet's {"bytes", "path"}, a list of frames.
-    file: Any
+    file: object
     start_seconds: float | None = None
     end_seconds: float | None = None
     #: A duration with no start. It ends the clip only if it is clearly shorter than the file.

@@ -1,13 +1,13 @@
 """A row in any dialect, or the JSON part of a shard, as a conversation."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
 from ..errors import DataError
 from .dialects import chats, dialect_of, preferences
-from .media_uses import NO_MEDIA, MediaUses, media_of_row
+from .media_uses import MEDIA_KEYS, NO_MEDIA, MediaUses, media_of_row
 from .model import Conversation, Media
 from .objects import place_objects
 from .placement import place_media, place_named_files
@@ -17,11 +17,12 @@ from .tools import settle_tools
 from .values import Fields, as_list, as_text, fields_of, from_json, malformed, take
 from .weights import join_answers
 
+T = TypeVar("T")
+
 _COLUMNS = frozenset((*chats.KEYS, *preferences.KEYS))
-_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 
 
-def has_dialect(row: dict[str, Any]) -> bool:
+def has_dialect(row: object) -> bool:
     """Whether `row` is a chat. A lone "text" isn't: beside an image or a clip it is a caption."""
     return dialect_of(fields_of(row, "the row")) is not None
 
@@ -36,7 +37,7 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
 
     Every key of the row, its messages and their parts that isn't understood is added to `unread`.
     """
-    reading, is_pair = Reading(fields, unread, []), not chats.has_messages(fields)
+    reading = Reading(fields, unread, [])
     conversation = _parse(reading)
     turns = conversation.turns
     has_tags = has_answer = False
@@ -46,7 +47,7 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
         for part in turn.parts:
             has_tags = has_tags or "<" in part
     if has_tags and not reading.parts:
-        place_named_files(turns, reading, [file for key in _MEDIA_KEYS for file in as_list(fields.get(key))])
+        place_named_files(turns, reading, [file for key in MEDIA_KEYS for file in as_list(fields.get(key))])
     uses = media_of_row(reading, ids_name_files=len(turns) > 1)
     if has_tags or reading.parts or uses is not NO_MEDIA or len(turns) == 1:
         _place(conversation, {kind: len(found) for kind, found in uses.items()}, fields)
@@ -56,13 +57,13 @@ def parse_fields(fields: Fields, unread: Unread) -> tuple[Conversation, MediaUse
             "the chat has no assistant turn, or only empty ones, so nothing to train on. Add an answer, or "
             "name its column with --column answer=NAME.",
         )
-    if is_pair and len(turns) == 2 and turns[0].role == "user" and not turns[0].parts:
+    if len(turns) == 2 and turns[0].role == "user" and not turns[0].parts:
         raise DataError("malformed_row", "the prompt is empty, so the answer would follow nothing. Add one.")
     unread += fields.items()
     return conversation, uses
 
 
-def parse_stored(stored: Any, counts: Mapping[Media, int]) -> Conversation:
+def parse_stored(stored: object, counts: Mapping[Media, int]) -> Conversation:
     """Parse a shard's conversation, ours or another tool's, beside which `counts` media are stored."""
     if (ours := decode(stored, counts)) is not None:
         return ours
@@ -78,7 +79,7 @@ def parse_stored(stored: Any, counts: Mapping[Media, int]) -> Conversation:
     return conversation
 
 
-def _seconds(fields: Fields, name: str, shape: Any) -> Any:
+def _seconds(fields: Fields, name: str, shape: type[T]) -> T:
     try:
         return msgspec.convert(fields.get(name, []), shape)
     except msgspec.ValidationError as error:

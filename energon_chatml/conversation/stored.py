@@ -15,6 +15,7 @@ from .model import Box, Conversation, Media, ToolCall, Turn
 
 #: A null in the JSON. A field map can't leave a field out, so bridge.yaml falls back on this.
 ABSENT = "absent"
+_QUOTED_ABSENT = f'"{ABSENT}"'
 #: Marks a chat with an answer that isn't trained. Bridge would train it, so bridge.yaml gives it this
 #: field in place of the conversation, and it refuses the sample.
 MASKED_TURNS = "masked_turns"
@@ -23,8 +24,8 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 _Weight = Annotated[float, msgspec.Meta(ge=0)]
 
 
-def as_stored(conversation: Conversation) -> dict[str, Any]:
-    stored: dict[str, Any] = {} if conversation.id is None else {"id": conversation.id}
+def as_stored(conversation: Conversation) -> dict[str, object]:
+    stored: dict[str, object] = {} if conversation.id is None else {"id": conversation.id}
     is_misread = _is_misread_as_format_1(conversation)
     if is_misread or conversation.rejected or conversation.meta or conversation.label is not None:
         stored = {"format": 2, **stored}
@@ -61,7 +62,7 @@ def _is_misread_as_format_1(conversation: Conversation) -> bool:
     return False
 
 
-def _format_2_fields(conversation: Conversation) -> dict[str, Any]:
+def _format_2_fields(conversation: Conversation) -> dict[str, object]:
     fields = {
         "rejected": [_message(turn) for turn in conversation.rejected] or None,
         "label": conversation.label,
@@ -96,7 +97,7 @@ class _Part(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Function(msgspec.Struct):
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
 
 
 class _Call(msgspec.Struct):
@@ -136,7 +137,7 @@ class _Marks(msgspec.Struct):
 
 
 class _Stored(_Marks, forbid_unknown_fields=True):
-    id: Any = None
+    id: object = None
     conversations: list[_Message] = []
     turns: list[_Message] = []
     masked_turns: bool = False
@@ -155,6 +156,8 @@ _DECODER = msgspec.json.Decoder(_Stored)
 
 def decode(json_part: object, counts: Mapping[Media, int]) -> Conversation | None:
     """The conversation exactly as `as_stored` was given it, or None if another tool wrote this JSON."""
+    if isinstance(json_part, str) and _QUOTED_ABSENT not in json_part:
+        return None
     try:
         if isinstance(json_part, str | bytes):
             stored = _DECODER.decode(json_part)
@@ -184,9 +187,10 @@ def decode(json_part: object, counts: Mapping[Media, int]) -> Conversation | Non
 def _refuse_if_ours(json_part: object, fault: str) -> None:
     """JSON in format 1 that somebody edited can still be read as a dialect. Later formats can't."""
     try:
-        is_text = isinstance(json_part, str | bytes)
-        text: Any = json_part
-        marks = msgspec.json.decode(text, type=_Marks) if is_text else msgspec.convert(json_part, _Marks)
+        if isinstance(json_part, str | bytes):
+            marks = msgspec.json.decode(json_part, type=_Marks)
+        else:
+            marks = msgspec.convert(json_part, _Marks)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return
     if marks.format > NEWEST_FORMAT:

@@ -10,6 +10,8 @@ from .model import Conversation, ToolCall, Turn
 from .reading import Reading
 from .values import as_list, as_text, fields_of, from_json, malformed, merged, take
 
+# In a schema these hold a value, which may well be null.
+_VALUES = ("default", "const")
 _ROLE = attrgetter("role")
 _CALL_BLOCK = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _RESULT_BLOCK = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
@@ -17,7 +19,7 @@ _TOOLS_BLOCK = re.compile(r"\n?<tools>\s*[\[{].*?</tools>", re.DOTALL)
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)""")
 
 
-def parse_tools(tools: Any) -> list[dict[str, Any]]:
+def parse_tools(tools: object) -> list[dict[str, Any]]:
     definitions = []
     for entry in as_list(from_json(tools or None, '"tools"')):
         tool = from_json(entry, 'an entry of "tools"')
@@ -35,18 +37,16 @@ def parse_tools(tools: Any) -> list[dict[str, Any]]:
     return definitions
 
 
-def _without_padding(schema: Any) -> Any:
+def _without_padding(schema: dict[str, object]) -> dict[str, object]:
     """Arrow gives each schema the keys of all the others, as nulls, and an export to JSON keeps them."""
-    if not isinstance(schema, dict):
-        return schema
     return {
-        name: item if name in ("default", "const") else _without_padding(item)
+        name: _without_padding(item) if isinstance(item, dict) and name not in _VALUES else item
         for name, item in schema.items()
-        if item is not None or name in ("default", "const")
+        if item is not None or name in _VALUES
     }
 
 
-def add_calls(turn: Turn, calls: Any, place: str, reading: Reading) -> None:
+def add_calls(turn: Turn, calls: object, place: str, reading: Reading) -> None:
     place = f"the tool call of {place}"
     if turn.role != "assistant":
         raise malformed(place, calls, "only an assistant turn may call tools")

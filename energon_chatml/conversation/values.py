@@ -3,11 +3,13 @@
 import functools
 import math
 import reprlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
 import msgspec
 
 from ..errors import DataError
+from .literals import decode_loose_json
 
 #: An object's values by lower-case name. Parsers take out what they understand, and the rest is reported.
 Fields = dict[str, Any]
@@ -37,7 +39,7 @@ def without_nulls(fields: Fields) -> Fields:
     return fields
 
 
-def lower_case_names(value: dict[Any, Any]) -> Fields:
+def lower_case_names(value: Mapping[str, object]) -> Fields:
     if _are_lower_case(tuple(value)):
         return dict(value)
     fields = {str(name).strip().lower(): item for name, item in value.items()}
@@ -86,10 +88,13 @@ def as_flag(value: object) -> bool | None:
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
-def as_number(value: Any, place: str) -> float:
+def as_number(value: object, place: str) -> float:
     """A number that isn't negative. A table's cell holds it as text, perhaps with a decimal comma."""
     try:
-        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+        if isinstance(value, str):
+            number = float(value.replace(",", "."))
+        else:
+            number = float(value) if isinstance(value, SupportsFloat) else math.nan
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number <= 1e12:
@@ -97,17 +102,21 @@ def as_number(value: Any, place: str) -> float:
     return number
 
 
-def from_json(value: Any, place: str) -> Any:
+def from_json(value: object, place: str) -> object:
     """A structure that may have been stored as a JSON string."""
     if not isinstance(value, str | bytes):
         return value
     try:
         return msgspec.json.decode(value)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return decode_loose_json(value if isinstance(value, str) else value.decode())
+    except (ValueError, RecursionError) as error:
         raise malformed(place, value, f"it must be valid JSON ({error})") from None
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     if isinstance(value, list):
         return value
     return [] if value is None or value == "" else [value]

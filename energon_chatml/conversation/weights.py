@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from ..errors import DataError
 from .model import Media, Turn
@@ -39,7 +38,7 @@ def weigh_parts(turn: Turn, weights: Sequence[float]) -> None:
     turn.part_weights = factors if any(factor != 1 for factor in factors) else []
 
 
-def weigh_spans(turn: Turn, spans: Any, place: str) -> None:
+def weigh_spans(turn: Turn, spans: object, place: str) -> None:
     """Axolotl's "train_detail". A span includes its `end_offset`, and text in no span isn't trained."""
     if len(turn.parts) != 1 or isinstance(text := turn.parts[0], Media):
         raise malformed(f"the content of {place}", turn.parts, 'with "train_detail" it must be one text')

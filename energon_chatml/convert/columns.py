@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from ..conversation.dialects import ROW_KEYS, dialect_of
 from ..conversation.dialects.pairs import CAPTIONS
-from ..conversation.media_uses import OPTION_KEYS
+from ..conversation.media_uses import MEDIA_KEYS, OPTION_KEYS
 from ..conversation.reading import Unread
 from ..conversation.values import Fields, as_list, lower_case_names, without_nulls
 from ..errors import UserError
@@ -24,7 +24,7 @@ _ALIASES = {
     **dict.fromkeys(("video_path", "video_file"), "video"),
 }
 _OTHER_NAMES = frozenset((*_ALIASES, *FILE_NAMES))
-_MEDIA = frozenset(name for kind in EXTENSIONS for name in (kind, f"{kind}s", f"{kind}_id"))
+_MEDIA = frozenset((*MEDIA_KEYS, *(f"{kind}_id" for kind in EXTENSIONS)))
 # Options are worded only if the user asks for it, so the parser knows them by a name that no row has.
 _OPTIONS, _LETTERED = "options", "lettered_options"
 _KNOWN = (ROW_KEYS | _MEDIA | OPTION_KEYS | {_OPTIONS, "split"}) - {_LETTERED}
@@ -50,7 +50,7 @@ class Columns:
         #: The names by which a table's header is told from a title above it.
         self.recognised = (_KNOWN | _OTHER_NAMES | theirs) - {""}
 
-    def rename(self, row: dict[Any, Any], unread: Unread) -> tuple[Fields, dict[str, Any]]:
+    def rename(self, row: Mapping[str, object], unread: Unread) -> tuple[Fields, Fields]:
         """The row's fields, nulls included, and the columns to keep. Those set aside go to `unread`."""
         fields = lower_case_names(row)
         kept = {name: fields[name] for name in self.keep if fields.get(name) is not None} if self.keep else {}

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from ..conversation.stored import NEWEST_FORMAT
 from ..errors import UserError
@@ -75,7 +75,7 @@ def convert(
     exclusions = Exclusions(
         [out, out / REJECTS, out / UNREAD], sorted([skip] if isinstance(skip, str) else skip)
     )
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         "format": NEWEST_FORMAT,
         "media root": root and printable_path(root),
         "column mapping": naming.mapping,

@@ -1,10 +1,8 @@
 """A source row as the samples that it will make, before any media file is read."""
 
-import contextlib
 import functools
 import reprlib
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -13,18 +11,20 @@ from ..conversation.dialects import VIDEO_CAPTION, dialect_of
 from ..conversation.dialects.pairs import CAPTIONS
 from ..conversation.literals import read_literal
 from ..conversation.media_uses import (
+    MEDIA_KEYS,
     NO_MEDIA,
     OPTION_KEYS,
     SPAN_ENDS,
     SPAN_STARTS,
     MediaUses,
     apply_row_options,
+    take_duration,
     take_span,
     use_of,
 )
-from ..conversation.reading import MediaUse, Reading, Unread
+from ..conversation.reading import Reading, Unread
 from ..conversation.rows import parse_fields
-from ..conversation.values import Fields, as_list, as_number, as_text, malformed, take, without_nulls
+from ..conversation.values import Fields, as_list, as_text, malformed, take, without_nulls
 from ..errors import DataError
 from ..sources.splits import SPLIT_COLUMNS, SplitName, split_in_row, split_of_word
 from ..storage import ReadablePath
@@ -34,7 +34,6 @@ from .leftovers import Doubt, Judge, is_harmless
 from .references import without_secrets
 from .transforms import Transform
 
-_MEDIA_KEYS = [name for kind in Media for name in (kind.value, f"{kind.value}s")]
 _CAPTIONS = frozenset(CAPTIONS)
 _SPLIT_COLUMNS = frozenset(SPLIT_COLUMNS)
 _LISTS = ("options", "context", "image", "video", "audio")
@@ -135,7 +134,7 @@ class Drafter:
                     return name
         return None
 
-    def _draft(self, fields: Fields, kept: dict[str, Any], unread: Unread) -> Draft:
+    def _draft(self, fields: Fields, kept: Fields, unread: Unread) -> Draft:
         split = None if _SPLIT_COLUMNS.isdisjoint(fields) else split_in_row(fields)
         if self.sample_type == "chat":
             conversation, uses = parse_fields(without_nulls(fields.copy()), unread)
@@ -156,7 +155,7 @@ class Drafter:
                 raise UnknownContent(_advice(doubts, fields))
         return Draft(conversation, uses, left_out, split)
 
-    def _without_kept(self, unread: Unread, kept: dict[str, Any]) -> Unread:
+    def _without_kept(self, unread: Unread, kept: Fields) -> Unread:
         """Columns are kept already. A key of messages or parts is kept here, as a list of its values."""
         others = []
         for name, value in [pair for pair in unread if pair[0] not in kept]:
@@ -177,7 +176,7 @@ def _parse_captioned(row: Fields, unread: Unread, sample_type: SampleType) -> tu
     fields = without_nulls(row.copy())
     if dialect_of(fields):
         raise _unmatched(row, f"it is a chat, in a dataset of the type {sample_type}. Convert chats apart")
-    key = _key_of_file(kind, tuple(row), tuple(filter(fields.get, _MEDIA_KEYS)))
+    key = _key_of_file(kind, tuple(row), tuple(filter(fields.get, MEDIA_KEYS)))
     if len(files := as_list(fields.get(key))) != 1:
         why = f"it names {len(files)} {kind.value} files and needs one. Try --column {kind.value}=NAME"
         raise _unmatched(row, why)
@@ -195,7 +194,8 @@ def _parse_captioned(row: Fields, unread: Unread, sample_type: SampleType) -> tu
     if not OPTION_KEYS.isdisjoint(fields):
         apply_row_options(fields, uses)
     if fields and kind is Media.AUDIO and use.start_seconds is None and use.end_seconds is None:
-        _take_segment(fields, use)
+        take_span(fields, use, SPAN_STARTS, SPAN_ENDS)
+        take_duration(fields, use)
     unread += fields.items()
     return Conversation(text=caption, id=row_id), uses
 
@@ -206,14 +206,6 @@ def _key_of_file(kind: Media, keys: tuple[str, ...], filled_media_keys: tuple[st
     candidates = (kind.value, f"{kind.value}s")
     others = () if filled_media_keys else (*FILE_NAMES, f"{kind.value}_id", "url", "id")
     return next((name for name in (*candidates, *others) if name in keys), "")
-
-
-def _take_segment(fields: Fields, use: MediaUse) -> None:
-    take_span(fields, use, SPAN_STARTS, SPAN_ENDS)
-    if use.start_seconds is None and use.end_seconds is None and "duration" in fields:
-        with contextlib.suppress(DataError):  # "3:25" is only a description
-            use.stated_seconds = as_number(fields["duration"], '"duration"')
-            del fields["duration"]
 
 
 def _may_be_caption(name: str, value: object) -> bool:

@@ -92,12 +92,13 @@ class Growth:
 
     def first_setting(self, name: str, default: object) -> object:
         """That of the first conversion, if its journal is still there."""
-        return (self.ended[0].job() or {"settings": {}})["settings"].get(name, default)
+        job = self.ended[0].job()
+        return job.settings.get(name, default) if job else default
 
     def new_among(self, sources: list[Source]) -> list[Source]:
         """Adding a source again would repeat its rows, so those that are in the dataset are left out."""
         jobs = filter(None, (journal.job() for journal in self.ended))
-        added = {(name, stamp) for job in jobs for name, stamp in job["sources"]}
+        added = {source for job in jobs for source in job.sources}
         names = {name for name, _ in added}
         new = [source for source in sources if (source.name, source.stamp) not in added]
         for source in new:

@@ -38,7 +38,7 @@ class ShardIndex(NamedTuple):
     parts: list[tuple[int, int, str, int, int]]
 
 
-def write_index(
+def write_sample_index(
     path: AnyPath, shards: Iterable[ShardIndex], *, scratch: AnyPath, kept_shards: int = 0
 ) -> list[int]:
     """Returns the number of samples in each of `shards`.

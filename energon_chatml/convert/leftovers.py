@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -45,7 +45,7 @@ class Doubt(NamedTuple):
 _OPTIONS = Doubt("lists options that the prompt doesn't show", "options")
 
 
-def is_harmless(name: str, value: Any) -> bool:
+def is_harmless(name: str, value: object) -> bool:
     """The quick answer for most leftovers, which needs no look at the rest of the row."""
     kind = kind_of_name(name)
     if type(value) is not str:
@@ -94,7 +94,7 @@ class Judge:
                 return self._text_doubt("holds prose")
         return None
 
-    def _doubt_by_name(self, kind: str, name: str, value: Any) -> Doubt | None:
+    def _doubt_by_name(self, kind: str, name: str, value: object) -> Doubt | None:
         if kind == "options" or (kind == "letter" and self._has_two_letters()):
             if not self._shows_options(_texts(value)):
                 return _OPTIONS

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..conversation.reading import MediaUse
 from ..conversation.values import malformed
@@ -37,7 +37,7 @@ class MediaFiles:
         self._last_video: tuple[MediaUse, SampledVideo] | None = None
         self._last_audio: tuple[Location, bytes, Recording] | None = None
 
-    def fetch_ahead(self, references: Iterable[Any], kind: MediaKind) -> list[Future[Location]]:
+    def fetch_ahead(self, references: Iterable[object], kind: MediaKind) -> list[Future[Location]]:
         """Start the requests for those that are in a bucket. They serve for as long as the list is kept."""
         fetches = []
         for name in map(unwrap, references):
@@ -87,7 +87,7 @@ class MediaFiles:
         with _naming(location):
             return cut_audio(read_soundtrack(_as_source(location), lambda seconds: span_of(use, seconds)))
 
-    def _locate(self, reference: Any, kind: MediaKind) -> Location:
+    def _locate(self, reference: object, kind: MediaKind) -> Location:
         name = unwrap(reference)
         fetch = self._fetches.get((name, kind)) if self._fetches and isinstance(name, str) else None
         location = fetch.result() if fetch else locate(name, self.root, kind)
@@ -108,7 +108,7 @@ class MediaFiles:
             times = frame_sampling(use, fps=self.fps, max_frames=self.max_frames)
             return sample_video(_as_source(location), choose_times=times)
 
-    def _frames(self, references: list[Any], use: MediaUse) -> SampledVideo:
+    def _frames(self, references: list[object], use: MediaUse) -> SampledVideo:
         """Frames that someone has extracted already, which we take to be 1/fps apart."""
         fps = use.fps or self.fps
         start, end = span_of(use, len(references) / fps) or (0, len(references) / fps)

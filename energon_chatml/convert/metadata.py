@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import xxhash
@@ -14,9 +14,9 @@ from ..conversation.stored import ABSENT, MASKED_TURNS
 from ..storage import AnyPath
 from .columns import SAMPLE_TYPES, SampleType
 from .fingerprints import KEPT, write_fingerprints
-from .indexes import ShardIndex, write_index
+from .indexes import ShardIndex, write_sample_index
 from .meta_files import INDEX, INFO, META, NOTES, SPLIT, UUID
-from .shard_splits import read_split, shards_in
+from .shard_splits import SplitFile, read_split, shards_in
 from .shards import BLOCK, Entry, member_size
 from .split import Shard, Splitter, fingerprints_in, listings_of
 
@@ -45,7 +45,7 @@ def type_in_yaml(text: bytes) -> SampleType | None:
     )
 
 
-def to_yaml(value: Any) -> bytes:
+def to_yaml(value: object) -> bytes:
     return yaml.safe_dump(value, sort_keys=False).encode()
 
 
@@ -81,7 +81,9 @@ def write_metadata(
 
     meta.mkdir(exist_ok=True)
     with journal.writing(journal.folder / KEPT) as file:
-        sizes = write_index(meta / INDEX, indexes(file), scratch=journal.folder, kept_shards=len(old_counts))
+        sizes = write_sample_index(
+            meta / INDEX, indexes(file), scratch=journal.folder, kept_shards=len(old_counts)
+        )
     counts = {shard.path.name: size for shard, size in zip(shards, sizes, strict=True)}
     splits = {name: [s.path.name for s in shards if s.split == name] for name in ("train", "val", "test")}
     files = index_files(old_counts | counts, content)
@@ -111,7 +113,7 @@ def _grown_files(meta: AnyPath, splits: dict[str, list[str]], version: int) -> d
     """The new shards go at the end of each split. No reader sees them until split.yaml lists them."""
     notes = json.loads((meta / NOTES).read_bytes())
     notes["format"] = max(notes["format"], version)
-    split = read_split(meta / SPLIT) or {"split_parts": {}}
+    split: SplitFile = read_split(meta / SPLIT) or {"split_parts": {}}
     listed = {name for part in split["split_parts"] for name in shards_in(split, part)}
     for part, names in splits.items():
         if new := [name for name in names if name not in listed]:

@@ -20,10 +20,10 @@ from ..storage import AnyPath, PathName, as_path, for_each_file, write_whole
 from .columns import SampleType
 from .conversion import DEFAULT_VAL, check_val
 from .foreign_shards import Scan, ScanTask, require_ending, scan, type_of_shard
-from .indexes import ShardIndex, write_index
+from .indexes import ShardIndex, write_sample_index
 from .meta_files import INDEX, META, NOTES, SPLIT
 from .metadata import dataset_yaml, index_files, to_yaml, type_in_yaml
-from .shard_splits import extend_split, new_split, read_split, shards_in
+from .shard_splits import SplitFile, extend_split, new_split, read_split, shards_in
 
 _PACKED_SHARD = re.compile(r".*\.(tar\.(gz|zst|bz2|xz)|tgz)", re.IGNORECASE)
 
@@ -63,7 +63,7 @@ def prepare(
         sample_type = sample_type or type_of_shard(folder / names[0])
     read_as = sample_type or type_in_yaml((meta / "dataset.yaml").read_bytes())
     earlier = None if overwrite else read_split(meta / SPLIT)
-    split = extend_split(earlier, names) if earlier else {"split_parts": new_split(names, val)}
+    split: SplitFile = extend_split(earlier, names) if earlier else {"split_parts": new_split(names, val)}
     counts, unread_parts = _index(folder, names, read_as, workers or available_cores())
     if split != earlier:
         write_whole(meta / SPLIT, to_yaml(split))
@@ -120,7 +120,7 @@ def _index(
     meta = folder / META
     meta.mkdir(exist_ok=True)
     with contextlib.closing(run_locally(scan, tasks, workers)) as scans:
-        sizes = write_index(meta / INDEX, in_order(scans), scratch=meta)
+        sizes = write_sample_index(meta / INDEX, in_order(scans), scratch=meta)
     counts = dict(zip(names, sizes, strict=True))
     for name, data in index_files(counts, content).items():
         write_whole(meta / name, data)

@@ -7,7 +7,6 @@ import base64
 import os
 import re
 import stat
-from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..conversation.values import malformed
@@ -23,14 +22,14 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 Location = bytes | str | VirtualFile
 
 
-def unwrap(reference: Any) -> Any:
+def unwrap(reference: object) -> object:
     """The bytes or the name in Hugging Face's Image, Audio and Video, or in OpenAI's {"url": ...}."""
     if isinstance(reference, dict):
         reference = reference.get("bytes") or reference.get("path") or reference.get("url") or reference
     return str(reference) if type(reference) is int else reference
 
 
-def locate(reference: Any, root: MediaRoot, kind: MediaKind) -> Location:
+def locate(reference: object, root: MediaRoot, kind: MediaKind) -> Location:
     """The bytes that `reference` holds, or the path of the file or folder that it names."""
     if isinstance(reference := unwrap(reference), bytes):
         return reference

@@ -1,8 +1,7 @@
 """A draft and its media files as the parts of one sample."""
 
 import pickle
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -41,7 +40,7 @@ def make_sample(sample_type: SampleType, draft: Draft, files: MediaFiles) -> Sam
     return Sample({"json": _encode(stored), part: media}, fingerprints_of(stored, [media]))
 
 
-def fingerprints_of(stored: dict[str, Any], media: Sequence[bytes]) -> list[int]:
+def fingerprints_of(stored: Mapping[str, object], media: Sequence[bytes]) -> list[int]:
     """`stored` is the JSON part, and `media` the images, each video's joined frames, and the clips.
 
     The id, the label and the kept columns are no part of the content.

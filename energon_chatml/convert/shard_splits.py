@@ -1,7 +1,7 @@
 """split.yaml for tar files that exist already, which can be split only by whole shard."""
 
 import random
-from typing import Any
+from typing import TypedDict
 
 import yaml
 from braceexpand import braceexpand
@@ -9,6 +9,13 @@ from braceexpand import braceexpand
 from ..errors import UserError
 from ..sources.splits import split_named
 from ..storage import AnyPath
+
+
+class SplitFile(TypedDict):
+    """What we read of split.yaml. Its other keys, such as "exclude", are passed on."""
+
+    #: For each split, its shards' names or brace patterns.
+    split_parts: dict[str, list[str]]
 
 
 def new_split(names: list[str], val: float) -> dict[str, list[str]]:
@@ -26,7 +33,7 @@ def new_split(names: list[str], val: float) -> dict[str, list[str]]:
     return parts
 
 
-def read_split(path: AnyPath) -> dict[str, Any] | None:
+def read_split(path: AnyPath) -> SplitFile | None:
     if not path.is_file():
         return None
     try:
@@ -38,11 +45,11 @@ def read_split(path: AnyPath) -> dict[str, Any] | None:
     raise UserError(f"{path} doesn't list shards under split_parts. Mend it, or add --overwrite.")
 
 
-def shards_in(split: dict[str, Any], part: str) -> list[str]:
+def shards_in(split: SplitFile, part: str) -> list[str]:
     return [name for pattern in split["split_parts"][part] for name in braceexpand(pattern)]
 
 
-def extend_split(earlier: dict[str, Any], names: list[str]) -> dict[str, Any]:
+def extend_split(earlier: SplitFile, names: list[str]) -> SplitFile:
     parts = {part: shards_in(earlier, part) for part in earlier["split_parts"]}
     listed, present = {name for shards in parts.values() for name in shards}, set(names)
     if listed == present:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..conversation import Media
 from ..errors import DataError, UserError
-from ..sources import Batch, Found, Source
+from ..sources import Found, RowBatch, Source
 from ..sources.discovery import passed_over
 from ..sources.splits import SplitName
 from ..storage import ReadablePath
@@ -66,7 +66,7 @@ def survey(
     return Survey(Drafter(columns, transform, sample_type), row_splits)
 
 
-def rows_in_shard(first: Batch, drafter: Drafter) -> int:
+def rows_in_shard(first: RowBatch, drafter: Drafter) -> int:
     """Aims at shards of 100 MB or so, without opening a media file: a shard is also the unit of a restart."""
     weights = []
     for _, item in islice(first.items(), _SURVEYED_ROWS):
@@ -83,12 +83,12 @@ def _weight(draft: Draft) -> int:
     return 500 if draft.uses[Media.VIDEO] else 10 if any(draft.uses.values()) else 1
 
 
-def _first_batches(sources: Sequence[Source]) -> Iterator[Batch]:
+def _first_batches(sources: Sequence[Source]) -> Iterator[RowBatch]:
     for source in sources[:: math.ceil(len(sources) / _SURVEYED_SOURCES)]:
         yield from islice(source.batches(), 1)
 
 
-def _first_rows(batch: Batch, transform: Transform | None) -> Iterator[_Row]:
+def _first_rows(batch: RowBatch, transform: Transform | None) -> Iterator[_Row]:
     """Rows that the transform drops don't count, since a filter may drop all of the first ones."""
     count = 0
     for line, item in batch.items():

@@ -14,7 +14,7 @@ from ..errors import DataError, UserError
 from ..loading.fingerprints import fingerprint, is_installed
 
 #: Takes a row, and returns a row, several rows, or None to drop it.
-RowFunction = Callable[[Any], Any]
+RowFunction = Callable[[Any], object]
 
 
 class Transform:
@@ -23,7 +23,7 @@ class Transform:
         if not callable(self.function):
             raise UserError(f"The transform is {function!r}, but it must be a function or 'module:function'.")
 
-    def __call__(self, row: object) -> list[Any]:
+    def __call__(self, row: object) -> list[object]:
         try:
             result = self.function(row)
             if result is None or isinstance(result, Mapping):
@@ -48,7 +48,7 @@ class Transform:
         digest = fingerprint(self.function)
         return f"{getattr(self.function, '__name__', type(self.function).__name__)} ({digest[:12]})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[bytes], "Transform"], tuple[bytes]]:
         """Only Ray pickles it. A module that isn't installed goes along, since other nodes lack it."""
         from ray import cloudpickle
 

@@ -8,9 +8,9 @@ from typing import cast
 import msgspec
 
 from ..conversation.media_uses import NO_MEDIA
-from ..jobs.rejects import Rows
+from ..jobs.rejects import TaskRows
 from ..media.file_names import MediaKind
-from ..sources import Batch
+from ..sources import RowBatch
 from ..sources.common_voice import media_folder
 from ..storage import AnyPath, ReadablePath
 from .drafts import Draft, Drafter
@@ -41,7 +41,7 @@ class WriteShards:
     #: Whether the summary needs to know which media files the rows named.
     notes_files: bool
 
-    def __call__(self, rows: Rows) -> list[AnyPath]:
+    def __call__(self, rows: TaskRows) -> list[AnyPath]:
         named: set[str] | None = set() if self.notes_files else None
         sample_type = self.drafter.sample_type
         pool = ThreadPoolExecutor(_ROWS_AHEAD)  # it starts no thread until there is something to fetch
@@ -51,7 +51,7 @@ class WriteShards:
             root = MediaRoot(self.media_root or media_folder(source))
             return MediaFiles(root, pool, fps=self.fps, max_frames=self.max_frames, found=named)
 
-        def draft(row: object, batch: Batch) -> _Drafted:
+        def draft(row: object, batch: RowBatch) -> _Drafted:
             drafted = _Drafted(self.drafter(row), files_beside(batch.path), [])
             for one in drafted.drafts:
                 if split := one.split_in(batch.path):

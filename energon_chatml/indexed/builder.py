@@ -8,16 +8,21 @@ import array
 import contextlib
 import io
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 import numpy as np
 
 from ..errors import UserError
 from ..storage import whole_file
 from .index import write_index
+
+if TYPE_CHECKING:
+    import torch
+
+    Tokens = list[int] | np.ndarray | torch.Tensor
 
 _BUFFER_BYTES = 1 << 18
 _INDEX_PIECE = 1 << 15  # sequences; their offsets stay in the CPU's cache
@@ -42,8 +47,20 @@ class _Column(array.array):
         return self
 
 
-def _after_draining(name: str) -> Callable[..., Any]:
-    def method(self: "_BufferedFile", *arguments: Any) -> Any:
+class _Builder(Protocol):
+    """What we use of an `IndexedDatasetBuilder`. Its lists become columns when we take it over."""
+
+    #: The builder's own file at first, and then our `_BufferedFile`.
+    data_file: Any
+    dtype: type[np.number]
+    multimodal: bool
+    sequence_lengths: _Column
+    document_indices: _Column
+    sequence_modes: _Column
+
+
+def _after_draining(name: str) -> Callable[..., object]:
+    def method(self: "_BufferedFile", *arguments: object) -> object:
         self.drain()
         return getattr(self._file, name)(*arguments)
 
@@ -55,7 +72,7 @@ class _BufferedFile:
 
     __slots__ = ("_code", "_file", "itemsize", "packers", "short", "waiting")
 
-    def __init__(self, file: Any, dtype: np.dtype) -> None:
+    def __init__(self, file: BinaryIO, dtype: np.dtype) -> None:
         self._file, self._code, self.itemsize = file, dtype.char, dtype.itemsize
         # For each length up to that at which `pack` is as fast, a function from so many ids to their bytes.
         self.short = 96 if dtype == np.int32 else 2048
@@ -79,7 +96,7 @@ class _BufferedFile:
             self._file.write(self.waiting)
             self.waiting = bytearray()
 
-    def pack(self, tokens: Any) -> bytes:
+    def pack(self, tokens: "Tokens") -> bytes:
         """On a list, `struct` and `array` are much faster than numpy, and check each id's range too."""
         if type(tokens) is list:
             try:
@@ -97,7 +114,7 @@ class _BufferedFile:
         return _checked_array(tokens, np.dtype(self._code)).tobytes()
 
 
-def _take_over(builder: Any) -> _BufferedFile:
+def _take_over(builder: _Builder) -> _BufferedFile:
     """Give a builder its buffer and compact bookkeeping on first use, however and whenever it was made."""
     builder.sequence_lengths = _Column("I", builder.sequence_lengths)
     builder.document_indices = _Column("Q", builder.document_indices)
@@ -107,7 +124,7 @@ def _take_over(builder: Any) -> _BufferedFile:
     return builder.data_file
 
 
-def add_item(self: Any, tensor: Any, mode: int = 0) -> None:
+def add_item(self: _Builder, tensor: "Tokens", mode: int = 0) -> None:
     """Add one sequence, given as a list, a numpy array or a tensor."""
     file = self.data_file
     if type(file) is not _BufferedFile:
@@ -131,22 +148,24 @@ def add_item(self: Any, tensor: Any, mode: int = 0) -> None:
         file.drain()
 
 
-def add_document(self: Any, tensor: Any, lengths: Iterable[int], modes: Iterable[int] | None = None) -> None:
+def add_document(
+    self: _Builder, tensor: "Tokens", lengths: Iterable[int], modes: Iterable[int] | None = None
+) -> None:
     """Add one document, made of sequences of the given lengths."""
     file = self.data_file if type(self.data_file) is _BufferedFile else _take_over(self)
     data, lengths = file.pack(tensor), list(lengths)
     if self.multimodal:
-        modes = array.array("b", [0] * len(lengths) if modes is None else modes)
+        checked_modes = array.array("b", [0] * len(lengths) if modes is None else modes)
     self.sequence_lengths.fromlist(lengths)  # all or nothing, and the last step that can refuse
     if self.multimodal:
-        self.sequence_modes.extend(modes)
+        self.sequence_modes.extend(checked_modes)
     self.document_indices.append(len(self.sequence_lengths))
     file.waiting += data
     if len(file.waiting) >= _BUFFER_BYTES:
         file.drain()
 
 
-def finalize(self: Any, idx_path: str) -> None:
+def finalize(self: _Builder, idx_path: str) -> None:
     """Close the .bin file and write the .idx file, which appears only if all goes well."""
     with _index_file(str(idx_path)) as file:
         self.data_file.close()
@@ -161,7 +180,7 @@ def finalize(self: Any, idx_path: str) -> None:
         )
 
 
-def _checked_array(tokens: Any, dtype: Any) -> np.ndarray:
+def _checked_array(tokens: "Tokens", dtype: np.dtype) -> np.ndarray:
     """`tokens` as a flat array of `dtype`, refusing what the stock builder would silently wrap around."""
     given = np.asarray(tokens.numpy() if hasattr(tokens, "numpy") else tokens).ravel()
     if given.dtype == dtype:
@@ -178,7 +197,7 @@ def _checked_array(tokens: Any, dtype: Any) -> np.ndarray:
     )
 
 
-def _in_pieces(column: Any, dtype: Any) -> Iterator[np.ndarray]:
+def _in_pieces(column: Sequence[int], dtype: type[np.integer]) -> Iterator[np.ndarray]:
     for start in range(0, len(column), _INDEX_PIECE):
         values = np.asarray(column[start : start + _INDEX_PIECE])
         if (largest := values.max()) > np.iinfo(dtype).max:

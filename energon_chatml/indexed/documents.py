@@ -1,6 +1,6 @@
 """A row's text as a document's token ids, by the rules of Megatron-LM's preprocess_data.py."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,8 +9,11 @@ from ..errors import DataError, UserError
 from ..tokenization import TextTokenizer
 from .index import token_dtype
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def sentences_of(row: Any, key: str) -> list[str]:
+
+def sentences_of(row: object, key: str) -> list[str]:
     """The text under `key`, or the list of texts that is there."""
     if not isinstance(row, dict):
         raise malformed("the row", row, "it must be a JSON object")
@@ -30,7 +33,9 @@ def sentences_of(row: Any, key: str) -> list[str]:
 class DocumentEncoder:
     """Holds nothing of transformers, which Ray's workers then needn't import."""
 
-    def __init__(self, hf_tokenizer: Any, *, append_eod: bool, special_tokens: bool) -> None:
+    def __init__(
+        self, hf_tokenizer: "PreTrainedTokenizerBase", *, append_eod: bool, special_tokens: bool
+    ) -> None:
         self.tokenizer = TextTokenizer(hf_tokenizer)
         self.dtype = token_dtype(len(hf_tokenizer))
         before, after = _tokens_around_a_text(hf_tokenizer) if special_tokens else ([], [])
@@ -62,7 +67,7 @@ class DocumentEncoder:
         return tokens.view(np.int32).astype(self.dtype, copy=False), lengths, counts
 
 
-def _tokens_around_a_text(hf_tokenizer: Any) -> tuple[list[int], list[int]]:
+def _tokens_around_a_text(hf_tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
     encoded = hf_tokenizer("a", return_special_tokens_mask=True)
     ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
     if all(added):
@@ -70,7 +75,7 @@ def _tokens_around_a_text(hf_tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
 
 
-def _end_of_document(hf_tokenizer: Any) -> int:
+def _end_of_document(hf_tokenizer: "PreTrainedTokenizerBase") -> int:
     for token in (hf_tokenizer.eos_token_id, hf_tokenizer.sep_token_id):
         if token is not None:
             return token

@@ -2,9 +2,12 @@
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document boundaries
 _DTYPE_CODES = {
@@ -22,7 +25,7 @@ _DTYPE_CODES = {
 def write_index(
     file: BinaryIO,
     *,
-    dtype: Any,
+    dtype: "DTypeLike",
     lengths: Callable[[], Iterable[np.ndarray]],
     boundaries: Callable[[], Iterable[np.ndarray]],
     modes: np.ndarray | None = None,

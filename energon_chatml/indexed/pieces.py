@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ..jobs.rejects import Rows
+from ..jobs.rejects import TaskRows
 from ..storage import AnyPath
 from .documents import DocumentEncoder, sentences_of
 from .pairs import Pair
@@ -22,7 +21,7 @@ class WritePieces:
     encoder: DocumentEncoder
     pairs: Sequence[Pair]
 
-    def __call__(self, rows: Rows) -> list[AnyPath]:
+    def __call__(self, rows: TaskRows) -> list[AnyPath]:
         kinds = ("tokens", "lengths", "counts")
         paths = [[pair.piece(rows.task.number, kind) for kind in kinds] for pair in self.pairs]
         with contextlib.ExitStack() as stack:
@@ -36,11 +35,11 @@ class WritePieces:
                         file.write(np.array(values, np.int32).data)
         return [path for three in paths for path in three]
 
-    def _groups(self, rows: Rows) -> Iterator[list[list[list[str]]]]:
+    def _groups(self, rows: TaskRows) -> Iterator[list[list[list[str]]]]:
         """For each key, the documents of the next few rows."""
         keys = [pair.key for pair in self.pairs]
 
-        def documents_of(row: Any, _: Any) -> list[list[str]]:
+        def documents_of(row: object, _: object) -> list[list[str]]:
             return [sentences_of(row, key) for key in keys]
 
         held, characters = [], 0

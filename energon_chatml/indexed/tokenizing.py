@@ -1,9 +1,10 @@
 """`tokenize`: text rows to the .bin and .idx files that Megatron-LM's preprocess_data.py would write."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
@@ -19,6 +20,9 @@ from .documents import DocumentEncoder
 from .pairs import pair_for
 from .pieces import WritePieces
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 
 @dataclass(frozen=True)
 class TokenizeSummary(RowCounts):
@@ -31,7 +35,7 @@ def tokenize(
     sources: Paths,
     output_prefix: PathName,
     *,
-    tokenizer: Any,
+    tokenizer: "str | os.PathLike[str] | PreTrainedTokenizerBase | ProcessorMixin",
     json_keys: Sequence[str] = ("text",),
     append_eod: bool = False,
     special_tokens: bool = True,
@@ -54,9 +58,9 @@ def tokenize(
     rejects_path = prefix.with_name(f"{prefix.name}_rejects.jsonl")
     journal = Journal(prefix.with_name(f".{prefix.name}.energon-chatml"), rejects_path)
     found = find_sources(sources, columns=[key.lower() for key in keys], ignore=[journal.rejects_path])
-    tokenizer = pretrained(tokenizer, "AutoTokenizer")
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
-    encoder = DocumentEncoder(tokenizer, append_eod=append_eod, special_tokens=special_tokens)
+    loaded = pretrained(tokenizer, "AutoTokenizer")
+    hf_tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor holds one
+    encoder = DocumentEncoder(hf_tokenizer, append_eod=append_eod, special_tokens=special_tokens)
     pairs = [pair_for(key, place, prefix, encoder.dtype, journal) for place, key in enumerate(keys)]
     outputs = [path for pair in pairs for path in (pair.idx_path, pair.bin_path)]
     settings = {

@@ -4,24 +4,28 @@ import contextlib
 import logging
 import socket
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 from ..errors import UserError, import_extra
-from .local import HasPlace, Task
+from .local import AnyTask, HasPlace
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 T = TypeVar("T")
 
 _RETRIES = 5  # of a task whose worker or node dies
-_loaded: dict[Any, Callable[[HasPlace], Any]] = {}
+_loaded: dict[str, Callable[[HasPlace], object]] = {}
 
 
 def run_on_ray(
-    work: Callable[[Task], T], tasks: Iterable[Task], workers: int | None, address: str
+    work: Callable[[AnyTask], T], tasks: Iterable[AnyTask], workers: int | None, address: str
 ) -> Generator[T, None, None]:
     """Yield the results as they come. Without `workers`, every CPU of the cluster is kept busy."""
     ray = import_extra("ray", package="ray", extra="ray")
-    running: dict[Any, str] = {}
+    running: dict[ObjectRef, str] = {}
 
     def collect() -> T:
         [reference], _ = ray.wait(list(running))
@@ -51,7 +55,7 @@ def run_on_ray(
                 ray.cancel(reference, force=True)
 
 
-def _perform(shared: list[Any], task: HasPlace) -> Any:
+def _perform(shared: "list[ObjectRef]", task: HasPlace) -> object:
     import ray
 
     name = shared[0].hex()
@@ -62,7 +66,7 @@ def _perform(shared: list[Any], task: HasPlace) -> Any:
 
 
 @contextlib.contextmanager
-def _connected(ray: Any, address: str) -> Iterator[None]:
+def _connected(ray: ModuleType, address: str) -> Iterator[None]:
     """Join a running cluster, and never start one. A connection that the caller has made is left open."""
     if ray.is_initialized():
         yield

@@ -6,7 +6,7 @@ import functools
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -30,9 +30,15 @@ class Receipt(msgspec.Struct):
     files: dict[str, int]
 
 
+class Job(msgspec.Struct):
+    settings: dict[str, object]
+    #: The name and the stamp of each.
+    sources: list[tuple[str, str]]
+
+
 class _Ending(msgspec.Struct):
     files: list[str]
-    summary: dict[str, Any]
+    summary: dict[str, object]
 
 
 class Journal:
@@ -72,14 +78,14 @@ class Journal:
         """The receipt of a task that an earlier run finished."""
         return self._earlier_receipts.get(number)
 
-    def job(self) -> dict[str, Any] | None:
-        """The "settings" of the job that was begun here, and the name and stamp of each of its "sources"."""
-        return _read(self.folder / "job.json", dict)
+    def job(self) -> Job | None:
+        """The job that was begun here."""
+        return _read(self.folder / "job.json", Job)
 
     def has_ended(self) -> bool:
         return _read(self.folder / "ending.json", _Ending) is not None
 
-    def end(self, summary: Any, files: Iterable[AnyPath]) -> None:
+    def end(self, summary: object, files: Iterable[AnyPath]) -> None:
         """Record the result, with no absolute path, so that the output can be moved or compared."""
         ending = _Ending(list(map(self._name, files)), {**msgspec.to_builtins(summary), "rejects_path": None})
         self.write(self.folder / "ending.json", msgspec.json.encode(ending))
@@ -97,7 +103,7 @@ class Journal:
     def running(
         self,
         sources: Sequence[Source],
-        settings: dict[str, Any],
+        settings: Mapping[str, object],
         *,
         outputs: Callable[[], Sequence[AnyPath]],
         way_out: str,
@@ -110,7 +116,7 @@ class Journal:
         self.folder.mkdir(parents=True, exist_ok=True)
         job = _describe(sources, settings)
 
-        def refusal(earlier: dict[str, Any]) -> UserError:
+        def refusal(earlier: Job) -> UserError:
             return UserError(f"An earlier run wrote here, and {_difference(earlier, job)}. {way_out}")
 
         if self._lock.may_be_in_use() and (earlier := self.job()) and earlier != job:
@@ -172,17 +178,17 @@ def _read(path: AnyPath, kind: type[T]) -> T | None:
         return None
 
 
-def _describe(sources: Sequence[Source], settings: dict[str, Any]) -> dict[str, Any]:
+def _describe(sources: Sequence[Source], settings: Mapping[str, object]) -> Job:
     """The job as it would be read back from job.json."""
     inputs = [(source.name, source.stamp) for source in sources]
-    return msgspec.json.decode(msgspec.json.encode({"settings": settings, "sources": inputs}))
+    return msgspec.json.decode(msgspec.json.encode(Job(dict(settings), inputs)), type=Job)
 
 
-def _difference(earlier: dict[str, Any], job: dict[str, Any]) -> str:
-    for name, value in job["settings"].items():
-        if earlier["settings"].get(name) != value:
-            return f"its {name} was {earlier['settings'].get(name)!r}, not {value!r}"
-    before, now = dict(earlier["sources"]), dict(job["sources"])
+def _difference(earlier: Job, job: Job) -> str:
+    for name, value in job.settings.items():
+        if earlier.settings.get(name) != value:
+            return f"its {name} was {earlier.settings.get(name)!r}, not {value!r}"
+    before, now = dict(earlier.sources), dict(job.sources)
     for path in now | before:
         if before.get(path) != now.get(path):
             if path in before and path in now:

@@ -12,7 +12,8 @@ import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any, Protocol, TypeVar
+from multiprocessing.process import BaseProcess
+from typing import Protocol, TypeVar, cast
 
 from ..errors import UserError
 
@@ -23,7 +24,7 @@ class HasPlace(Protocol):
         """What the task reads, for the message if its worker dies."""
 
 
-Task = TypeVar("Task", bound=HasPlace)
+AnyTask = TypeVar("AnyTask", bound=HasPlace)
 T = TypeVar("T")
 
 # Forked workers start at once, share the loaded tokenizer, and need no `__main__` guard in users' scripts.
@@ -34,9 +35,11 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_locally(work: Callable[[Task], T], tasks: Iterable[Task], workers: int) -> Generator[T, None, None]:
+def run_locally(
+    work: Callable[[AnyTask], T], tasks: Iterable[AnyTask], workers: int
+) -> Generator[T, None, None]:
     """Yield the results as they come. A worker is started only when a task is waiting for one."""
-    processes: dict[Connection, Any] = {}
+    processes: dict[Connection, BaseProcess] = {}
     busy: dict[Connection, str] = {}
 
     @contextlib.contextmanager
@@ -45,12 +48,11 @@ def run_locally(work: Callable[[Task], T], tasks: Iterable[Task], workers: int) 
             yield
         except (EOFError, ConnectionError):
             processes[connection].join()
-            raise _died(processes[connection].exitcode, busy[connection]) from None
+            raise _died(processes[connection].exitcode or 0, busy[connection]) from None
 
     def collect() -> list[T]:
         results = []
-        ready: list[Any] = wait(list(busy))
-        for connection in ready:
+        for connection in cast(list[Connection], wait(list(busy))):
             with talking_to(connection):
                 result = connection.recv()
             if isinstance(result, BaseException):
@@ -65,7 +67,7 @@ def run_locally(work: Callable[[Task], T], tasks: Iterable[Task], workers: int) 
             connection = next((idle for idle in processes if idle not in busy), None)
             if connection is None:
                 connection, theirs = _CONTEXT.Pipe()
-                process = _CONTEXT.Process(target=_serve, args=(work, theirs), daemon=True)
+                process: BaseProcess = _CONTEXT.Process(target=_serve, args=(work, theirs), daemon=True)
                 process.start()
                 processes[connection] = process
                 theirs.close()
@@ -83,7 +85,7 @@ def run_locally(work: Callable[[Task], T], tasks: Iterable[Task], workers: int) 
             connection.close()
 
 
-def _serve(work: Callable[[Task], Any], connection: Connection) -> None:
+def _serve(work: Callable[[AnyTask], object], connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
     gc.freeze()  # or each collection would walk, and so copy, all that the caller had imported
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from ..errors import DataError
-from ..sources import Batch
+from ..sources import RowBatch
 from ..storage import as_path
 from .tasks import Task
 
@@ -49,7 +49,7 @@ class Place(msgspec.Struct):
 
     #: Counted from 0 over all sources.
     number: int
-    batch: Batch
+    batch: RowBatch
     line: int
 
 
@@ -59,7 +59,7 @@ def reject_record(file: str, line: int, error: DataError) -> bytes:
     return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
-class Rows:
+class TaskRows:
     """Goes through one task's rows, and keeps the rejected ones."""
 
     def __init__(self, task: Task) -> None:
@@ -68,12 +68,12 @@ class Rows:
         self.reasons: Counter[str] = Counter()
         self.rejects: list[bytes] = []
 
-    def map(self, function: Callable[[object, Batch], T]) -> Iterator[tuple[Place, T]]:
+    def map(self, function: Callable[[object, RowBatch], T]) -> Iterator[tuple[Place, T]]:
         """The place, and `function(row, batch)`, of each row that raises no DataError."""
         return self.map_in_two_steps(function, lambda result: result, ahead=0)
 
     def map_in_two_steps(
-        self, start: Callable[[object, Batch], T], finish: Callable[[T], U], *, ahead: int
+        self, start: Callable[[object, RowBatch], T], finish: Callable[[T], U], *, ahead: int
     ) -> Iterator[tuple[Place, U]]:
         """Like `map`, but `start` runs `ahead` rows before `finish`, so that it can send off requests."""
         for place, begun in self._started(start, ahead):
@@ -88,7 +88,7 @@ class Rows:
                 yield place, result
 
     def _started(
-        self, start: Callable[[object, Batch], T], ahead: int
+        self, start: Callable[[object, RowBatch], T], ahead: int
     ) -> Iterator[tuple[Place, T | DataError]]:
         waiting: deque[tuple[Place, T | DataError]] = deque()
         number = self.task.first_row

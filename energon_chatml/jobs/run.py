@@ -13,11 +13,11 @@ from .cluster import run_on_ray
 from .interrupts import remembering_ctrl_c
 from .journal import Journal, Receipt
 from .local import available_cores, run_locally
-from .rejects import RowCounts, Rows
+from .rejects import RowCounts, TaskRows
 from .tasks import Task
 
 #: Does one task, and returns the files that it wrote. It must be picklable.
-Work = Callable[[Rows], Iterable[AnyPath]]
+Work = Callable[[TaskRows], Iterable[AnyPath]]
 
 
 def run_tasks(
@@ -94,7 +94,7 @@ def _perform(work: Work, journal: Journal, task: Task) -> Receipt:
             f"A worker can't see {journal.folder.parent}. Write to a file system that all nodes share, or to "
             "a bucket for which they all have the endpoint and credentials."
         )
-    rows = Rows(task)
+    rows = TaskRows(task)
     files = list(work(rows))
     if rows.rejects:
         files.append(journal.task_file(task.number, "rejects"))

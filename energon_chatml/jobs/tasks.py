@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..sources import Batch, Source
+from ..sources import RowBatch, Source
 
 
 @dataclass
@@ -11,7 +11,7 @@ class Task:
     number: int
     #: How many rows come before this task, over all sources.
     first_row: int
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[RowBatch] = field(default_factory=list)
     rows: int = 0
     size_bytes: int = 0
     #: The share of all the input that is behind us after this task.
@@ -23,7 +23,7 @@ class Task:
 
 
 def plan_tasks(
-    sources: Sequence[Source], *, max_bytes: int, max_rows: Callable[[Batch], int] | None = None
+    sources: Sequence[Source], *, max_bytes: int, max_rows: Callable[[RowBatch], int] | None = None
 ) -> Iterator[Task]:
     """`max_rows` is shown the first batch of each source. Small sources share a task."""
     total, behind = sum(source.size for source in sources), 0

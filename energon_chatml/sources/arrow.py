@@ -12,7 +12,7 @@ import pyarrow
 from ..errors import DataError, UserError
 from ..storage import ReadablePath, StorageError, file_info
 from .arrow_padding import without_padding
-from .batches import BATCH_BYTES, Batch, already_parsed
+from .batches import BATCH_BYTES, RowBatch, already_parsed
 from .class_labels import class_names_in_schema, with_class_names
 from .opening import open_to_read_through
 
@@ -25,7 +25,7 @@ _Finder = Callable[[pyarrow.NativeFile], pyarrow.RecordBatch]
 _Found = tuple[pyarrow.RecordBatch, _Finder | None, float]
 
 
-def read_arrow(path: ReadablePath) -> Iterator[Batch]:
+def read_arrow(path: ReadablePath) -> Iterator[RowBatch]:
     """Where it can, a batch holds only its place in the file, so no media passes between processes."""
     size, done, position = file_info(path).size, 0, 0
     with naming_damage(path, "Arrow"):
@@ -34,7 +34,7 @@ def read_arrow(path: ReadablePath) -> Iterator[Batch]:
                 load = partial(_mapped_rows, str(path), find, start, len(piece)) if find else carried(piece)
                 lines = range(done + start + 1, done + start + 1 + len(piece))
                 reached = position + (int(end * size) - position) * (start + len(piece)) // len(records)
-                yield Batch(path, lines, piece.nbytes, reached, load, already_parsed)
+                yield RowBatch(path, lines, piece.nbytes, reached, load, already_parsed)
             done, position = done + len(records), int(end * size)
 
 

@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import DataError, UserError
 from ..storage import ReadablePath
 from .splits import SplitName
+
+Item = TypeVar("Item")
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowBatch:
     """Picklable, and about `BATCH_BYTES` of source, so that memory doesn't grow with the file."""
 
     path: ReadablePath
@@ -25,8 +27,8 @@ class Batch:
     #: How much of the source's `size` lies behind us after this batch.
     position: int
     #: Fetches the raw items, and turns one into a row or raises DataError.
-    load: Callable[[], Sequence[Any]]
-    parse: Callable[[Any], Any]
+    load: Callable[[], Sequence[object]]
+    parse: Callable[[Any], object]
     #: Items in front that belong to another batch.
     skip: int = 0
     #: The split of the source, if it has one.
@@ -35,7 +37,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def split(self, count: int) -> tuple["Batch", "Batch"]:
+    def split(self, count: int) -> tuple["RowBatch", "RowBatch"]:
         """The first `count` rows and the others."""
         size = self.size_bytes * min(count, len(self)) // len(self)
         first = dataclasses.replace(self, lines=self.lines[:count], size_bytes=size)
@@ -44,7 +46,7 @@ class Batch:
         )
         return first, others
 
-    def items(self) -> Iterator[tuple[int, Any]]:
+    def items(self) -> Iterator[tuple[int, object]]:
         """Each row's line, and the item that `parse` takes."""
         items = self.load()[self.skip : self.skip + len(self)]
         if len(items) != len(self):
@@ -54,11 +56,11 @@ class Batch:
 
 def batches_of(
     path: ReadablePath,
-    items: Iterable[tuple[int, int, Any]],
+    items: Iterable[tuple[int, int, Item]],
     *,
     position: Callable[[], int],
-    parse: Callable[[Any], Any],
-) -> Iterator[Batch]:
+    parse: Callable[[Item], object],
+) -> Iterator[RowBatch]:
     """Group (line, size in bytes, item) into batches that carry their items with them."""
     remaining = iter(items)
     while True:
@@ -71,10 +73,10 @@ def batches_of(
                 break
         if not lines:
             return
-        yield Batch(path, lines, total, position(), partial(list, held), parse)
+        yield RowBatch(path, lines, total, position(), partial(list, held), parse)
 
 
-def already_parsed(item: Any) -> Any:
+def already_parsed(item: object) -> object:
     """The `parse` of readers that have done it, and that hold an error in the place of a bad row."""
     if isinstance(item, DataError):
         raise item

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..storage import FileInfo, ReadablePath, printable_path
 from ..storage.archives import ArchivePath
-from .batches import Batch
+from .batches import RowBatch
 from .folders import read_folder
 from .formats import ROW_FORMATS, parts_left_out, read_file, readers_by_split, require_known_format
 from .given import NamedPath, NamedRows, Paths, regular_file_info, sort_out
@@ -35,14 +35,14 @@ class Source:
     size: int
     #: Changes when the source does.
     stamp: str
-    read: Callable[[], Iterator[Batch]]
+    read: Callable[[], Iterator[RowBatch]]
     split_name: SplitName | None = None
 
     @property
     def name(self) -> str:
         return printable_path(self.path)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RowBatch]:
         for batch in self.read():
             yield dataclasses.replace(batch, split_name=self.split_name)
 

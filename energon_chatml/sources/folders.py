@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import DataError
 from ..media.file_names import kind_of
 from ..storage import ReadablePath, StorageError, for_each_file
-from .batches import Batch, not_utf8
+from .batches import RowBatch, not_utf8
 from .json_lines import parse_json
 from .listings import Folder, MediaFile
 
@@ -29,7 +29,7 @@ class _Item(NamedTuple):
         return text
 
 
-def read_folder(folder: Folder, is_wanted: Callable[[ReadablePath], bool]) -> Iterator[Batch]:
+def read_folder(folder: Folder, is_wanted: Callable[[ReadablePath], bool]) -> Iterator[RowBatch]:
     """The media files in those subfolders that are wanted."""
     listings = (listing for listing in folder.listings() if listing.media and is_wanted(listing.parent))
     files = ((listing.parent, file) for listing in listings for file in listing.media)
@@ -37,7 +37,7 @@ def read_folder(folder: Folder, is_wanted: Callable[[ReadablePath], bool]) -> It
     while some := list(islice(files, _ROWS_IN_BATCH)):
         lines = range(done + 1, (done := done + len(some)) + 1)
         size = _NOMINAL_ROW_BYTES * len(some)
-        yield Batch(top, lines, size, done, partial(_with_texts, some), partial(_row, str(top)))
+        yield RowBatch(top, lines, size, done, partial(_with_texts, some), partial(_row, str(top)))
 
 
 def _with_texts(files: list[tuple[ReadablePath, MediaFile]]) -> list[_Item]:
@@ -50,11 +50,11 @@ def _with_texts(files: list[tuple[ReadablePath, MediaFile]]) -> list[_Item]:
     ]
 
 
-def _row(folder: str, item: _Item) -> dict[str, Any]:
+def _row(folder: str, item: _Item) -> dict[str, object]:
     parent, file = str(item.parent), item.file
     path, stem = os.path.join(parent, file.name), file.name.rpartition(".")[0]
     name = os.path.join(parent, stem)[len(os.path.join(folder, "")) :]
-    row: dict[str, Any] = {"id": os.fsencode(name).decode(errors="backslashreplace")}
+    row: dict[str, object] = {"id": os.fsencode(name).decode(errors="backslashreplace")}
     row |= (
         _described(item.text(file.json), os.path.join(parent, file.json)) if file.json else {"caption": None}
     )
@@ -72,7 +72,7 @@ def _row(folder: str, item: _Item) -> dict[str, Any]:
     return row
 
 
-def _described(text: str, path: str) -> dict[str, Any]:
+def _described(text: str, path: str) -> dict[str, object]:
     try:
         described = parse_json(text.encode())
     except DataError as error:

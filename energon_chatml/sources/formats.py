@@ -5,7 +5,7 @@ from functools import partial
 
 from ..errors import UserError
 from ..storage import ReadablePath
-from .batches import Batch
+from .batches import RowBatch
 from .lines import read_text
 from .opening import COMPRESSIONS, format_of, is_compressed, open_source
 from .splits import SplitName
@@ -46,7 +46,7 @@ def parts_left_out(path: ReadablePath, columns: Collection[str] | None) -> list[
 
 def readers_by_split(
     path: ReadablePath, columns: Collection[str] | None
-) -> dict[SplitName | None, Callable[[], Iterator[Batch]]]:
+) -> dict[SplitName | None, Callable[[], Iterator[RowBatch]]]:
     """A reader for each split of a workbook whose sheets are named for several. Other files have none."""
     if format_of(path) != ".xlsx":
         return {}
@@ -58,7 +58,7 @@ def readers_by_split(
     return {split: partial(read_workbook, path, columns, only=places) for split, places in sheets.items()}
 
 
-def read_file(path: ReadablePath, columns: Collection[str] | None) -> Iterator[Batch]:
+def read_file(path: ReadablePath, columns: Collection[str] | None) -> Iterator[RowBatch]:
     """`columns` are the lower-case names by which a table's header is recognised. With None, any will do."""
     match format_of(path):  # the binary formats' libraries take a while to import
         case ".parquet":

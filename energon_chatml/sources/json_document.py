@@ -13,7 +13,7 @@ from typing import IO
 from ..conversation.dialects import ROW_KEYS
 from ..errors import UserError
 from ..storage import ReadablePath
-from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, row_too_long
+from .batches import BATCH_BYTES, MAX_ROW_BYTES, RowBatch, batches_of, row_too_long
 from .json_lines import parse_json, read_json_lines
 from .opening import OpenFile, format_of
 
@@ -37,7 +37,7 @@ _LINE = re.compile(r"^[ \t]*\S.*", re.MULTILINE)
 _scan = json.JSONDecoder(strict=False).raw_decode
 
 
-def read_json(path: ReadablePath, file: OpenFile) -> Iterator[Batch]:
+def read_json(path: ReadablePath, file: OpenFile) -> Iterator[RowBatch]:
     """The content decides between lines and a document, since both go by the name .json."""
     if _is_json_lines(file.head, named_lines=format_of(path) != ".json"):
         return read_json_lines(path, file)

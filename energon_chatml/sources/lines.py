@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from ..storage import ReadablePath, read_range
-from .batches import BATCH_BYTES, MAX_ROW_BYTES, Batch, batches_of, not_utf8, row_too_long
+from .batches import BATCH_BYTES, MAX_ROW_BYTES, RowBatch, batches_of, not_utf8, row_too_long
 from .opening import OpenFile, is_compressed
 
 
-def read_text(path: ReadablePath, file: OpenFile) -> Iterator[Batch]:
+def read_text(path: ReadablePath, file: OpenFile) -> Iterator[RowBatch]:
     """Plain text. As in Hugging Face's `datasets`, each line is a row with the one key "text"."""
     if "\n" in file.head or "\r" not in file.head:
         return read_lines(path, file, _text_row)
@@ -27,7 +27,7 @@ def read_text(path: ReadablePath, file: OpenFile) -> Iterator[Batch]:
     return batches_of(path, items, position=file.position, parse=_text_row)
 
 
-def read_lines(path: ReadablePath, file: OpenFile, parse: Callable[[bytes], object]) -> Iterator[Batch]:
+def read_lines(path: ReadablePath, file: OpenFile, parse: Callable[[bytes], object]) -> Iterator[RowBatch]:
     """A plain local file's batches hold only a byte range, so its text never passes between processes."""
     if file.stream.read(3) != codecs.BOM_UTF8:
         file.stream.seek(0)
@@ -44,7 +44,7 @@ def read_lines(path: ReadablePath, file: OpenFile, parse: Callable[[bytes], obje
                 load = partial(_lines_in_range, path, file.position() - len(block), len(block))
             else:
                 load = partial(_split, block)
-            yield Batch(path, lines, len(block), file.position(), load, parse)
+            yield RowBatch(path, lines, len(block), file.position(), load, parse)
         line += len(filled)
 
 

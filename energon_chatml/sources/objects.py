@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from ..errors import DataError
-from .batches import Batch, already_parsed, batches_of
+from .batches import RowBatch, already_parsed, batches_of
 from .class_labels import class_names, with_class_names
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ _ROWS_AT_ONCE = 100
 
 
 class GivenRows(Protocol):
-    #: What `Batch.position` counts up to.
+    #: What `RowBatch.position` counts up to.
     size: int
     stamp: str
 
-    def batches(self, path: Path) -> Iterator[Batch]: ...
+    def batches(self, path: Path) -> Iterator[RowBatch]: ...
 
 
 def is_instance_from_datasets(value: object, *classes: str) -> bool:
@@ -69,7 +69,7 @@ class _DatasetRows:
         self.stamp = f"{len(dataset)} rows, fingerprint {dataset._fingerprint}"
         self._dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
 
-    def batches(self, path: Path) -> Iterator[Batch]:
+    def batches(self, path: Path) -> Iterator[RowBatch]:
         from .arrow import MAX_ROWS_IN_BATCH, carried, pieces_of
 
         done, count = 0, _ROWS_AT_ONCE
@@ -78,7 +78,7 @@ class _DatasetRows:
             for records in table.to_batches():
                 for _, piece in pieces_of(records):
                     lines = range(done + 1, (done := done + len(piece)) + 1)
-                    yield Batch(path, lines, piece.nbytes, done, carried(piece), already_parsed)
+                    yield RowBatch(path, lines, piece.nbytes, done, carried(piece), already_parsed)
             count = min(max(len(table) * (4 << 20) // (table.nbytes + 1), 1), MAX_ROWS_IN_BATCH)
 
 
@@ -93,7 +93,7 @@ class _CopiedRows:
             self._file.write(len(encoded).to_bytes(_SIZE_BYTES, "little") + encoded)
         self.size, self.stamp = self._file.tell(), f"content {digest.hexdigest()}"
 
-    def batches(self, path: Path) -> Iterator[Batch]:
+    def batches(self, path: Path) -> Iterator[RowBatch]:
         position = 0
 
         def items() -> Iterator[tuple[int, int, bytes]]:

@@ -8,10 +8,10 @@ import pyarrow.parquet
 
 from ..storage import ReadablePath, file_info
 from .arrow import MAX_ROWS_IN_BATCH, naming_damage, rows_of
-from .batches import BATCH_BYTES, Batch, already_parsed
+from .batches import BATCH_BYTES, RowBatch, already_parsed
 
 
-def read_parquet(path: ReadablePath) -> Iterator[Batch]:
+def read_parquet(path: ReadablePath) -> Iterator[RowBatch]:
     size, done = file_info(path).size, 0
     # Columns are read in turns, so in a bucket each has a long buffer of its own and the file a short one.
     source, buffer_size = (
@@ -28,4 +28,4 @@ def read_parquet(path: ReadablePath) -> Iterator[Batch]:
                 lines = range(done + 1, done + 1 + len(table))
                 done += len(table)
                 position = size * done // max(file.metadata.num_rows, 1)
-                yield Batch(path, lines, table.nbytes, position, partial(rows_of, table), already_parsed)
+                yield RowBatch(path, lines, table.nbytes, position, partial(rows_of, table), already_parsed)

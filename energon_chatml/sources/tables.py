@@ -5,11 +5,11 @@ import csv
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import DataError, UserError
 from ..storage import ReadablePath
-from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, not_utf8, row_too_long
+from .batches import MAX_ROW_BYTES, RowBatch, already_parsed, batches_of, not_utf8, row_too_long
 from .cells import cell_value
 from .opening import OpenFile, format_of
 
@@ -23,7 +23,7 @@ class _Layout(NamedTuple):
     width: int
 
 
-def read_table(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
+def read_table(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[RowBatch]:
     """`columns` are the lower-case names by which the header is recognised. With None, any will do."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = _lines(path, file)
@@ -41,7 +41,7 @@ def read_table(path: ReadablePath, file: OpenFile, columns: Collection[str] | No
 
 def table_items(
     header_place: str, names: list[str], records: Iterable[tuple[int, list[str]]], separator: str
-) -> Iterator[tuple[int, int, dict[str, Any] | DataError]]:
+) -> Iterator[tuple[int, int, dict[str, object] | DataError]]:
     """The line, size and row of each record that is neither empty nor the header again."""
     if repeated := {name for name in names if name and names.count(name) > 1}:
         raise UserError(f"{header_place}: the header repeats {sorted(repeated)}. Rename one of each.")
@@ -138,7 +138,7 @@ def _quotes_are_text(lines: Sequence[str], cells: list[str], width: int) -> bool
     return width > 1 and are_rows[0] and any(later_rows)
 
 
-def _row(names: list[str], cells: list[str], separator: str) -> dict[str, Any] | DataError:
+def _row(names: list[str], cells: list[str], separator: str) -> dict[str, object] | DataError:
     if any(names[len(cells) :]) or any(map(str.strip, cells[len(names) :])):
         return DataError(
             "malformed_row",

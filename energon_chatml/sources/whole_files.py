@@ -9,7 +9,7 @@ from ..conversation.messages import is_messages
 from ..conversation.values import merged
 from ..errors import DataError, UserError
 from ..storage import ReadablePath
-from .batches import MAX_ROW_BYTES, Batch, already_parsed, batches_of, row_too_long
+from .batches import MAX_ROW_BYTES, RowBatch, already_parsed, batches_of, row_too_long
 from .json_document import read_json
 from .json_lines import parse_json
 from .opening import OpenFile
@@ -19,9 +19,9 @@ _PANDAS_SPLIT = re.compile(r'\s*\{\s*"columns"\s*:\s*\[[^\]]*\]\s*,\s*"(index|da
 Object = dict[str, Any]
 
 
-def read_json_rows(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[Batch]:
+def read_json_rows(path: ReadablePath, file: OpenFile, columns: Collection[str] | None) -> Iterator[RowBatch]:
     """Like `read_json`, but if the file's only row is a table, that table's rows."""
-    batches: Iterator[Batch]
+    batches: Iterator[RowBatch]
     if _PANDAS_SPLIT.match(file.head):  # its "data" would pass for a list of rows
         if len(text := file.stream.read(MAX_ROW_BYTES)) == MAX_ROW_BYTES:
             raise row_too_long(path, 1)
@@ -46,7 +46,7 @@ def _parsed(path: ReadablePath, text: bytes) -> object:
         raise UserError(f"{path}: {error}") from None
 
 
-def _only_row(batches: list[Batch]) -> object:
+def _only_row(batches: list[RowBatch]) -> object:
     if len(batches) != 1 or len(batches[0]) != 1:
         return None
     [(_, item)] = batches[0].items()
@@ -66,7 +66,7 @@ def _refuse_list_of_datasets(path: ReadablePath, whole: Object) -> None:
         )
 
 
-def _coco_captions(whole: Object, _columns: Collection[str]) -> list[Any] | None:
+def _coco_captions(whole: Object, _columns: Collection[str]) -> list[object] | None:
     """A row for each caption."""
     match whole:
         case {"images": [{"id": _, "file_name": _}, *_], "annotations": [{"image_id": _, "caption": _}, *_]}:
@@ -74,7 +74,7 @@ def _coco_captions(whole: Object, _columns: Collection[str]) -> list[Any] | None
         case _:
             return None
     by_id = {str(image.pop("id", None)): image for image in images if isinstance(image, dict)}
-    captioned, rows = set(), list[Any]()
+    captioned, rows = set(), list[object]()
     for annotation in annotations:
         image_id = str(annotation.pop("image_id", None)) if isinstance(annotation, dict) else None
         if image_id in by_id:
@@ -87,7 +87,7 @@ def _coco_captions(whole: Object, _columns: Collection[str]) -> list[Any] | None
     return rows + [DataError("no_answer", f"{name!r} has no caption. Add one.") for name in bare]
 
 
-def _pandas_split(whole: Object, _columns: Collection[str]) -> list[Any] | None:
+def _pandas_split(whole: Object, _columns: Collection[str]) -> list[object] | None:
     match whole:
         case {"columns": list(names), "data": list(rows)} if whole.keys() <= {"columns", "index", "data"}:
             return [
@@ -99,7 +99,7 @@ def _pandas_split(whole: Object, _columns: Collection[str]) -> list[Any] | None:
     return None
 
 
-def _object_of_objects(whole: Object, columns: Collection[str]) -> list[Any] | None:
+def _object_of_objects(whole: Object, columns: Collection[str]) -> list[object] | None:
     """What pandas' `to_json` writes by default, {column: {index: value}}, or else {index: row}."""
     if not all(isinstance(entry, dict) and entry for entry in whole.values()):
         return None
@@ -121,7 +121,7 @@ def _object_of_objects(whole: Object, columns: Collection[str]) -> list[Any] | N
 
 
 #: Each returns the table's rows, or None if the object is not its kind of table.
-_TABLES: list[Callable[[Object, Collection[str]], list[Any] | None]] = [
+_TABLES: list[Callable[[Object, Collection[str]], list[object] | None]] = [
     _coco_captions,
     _pandas_split,
     _object_of_objects,

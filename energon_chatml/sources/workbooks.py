@@ -1,15 +1,15 @@
-"""Excel workbooks. Each sheet is a table, and gives the rows that saving it as CSV would give."""
+"""Excel workbooks. Each sheet is a table, and is read much as its CSV file would be."""
 
 import contextlib
 import datetime
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from ..errors import UserError
 from ..storage import ReadablePath, file_info
-from .batches import Batch, already_parsed, batches_of
+from .batches import RowBatch, already_parsed, batches_of
 from .splits import SplitName, split_named
 from .tables import MAX_LINES_ABOVE_HEADER, header_merit, no_header, table_items
 
@@ -20,7 +20,7 @@ _Record = tuple[int, list[str]]
 
 def read_workbook(
     path: ReadablePath, columns: Collection[str] | None, *, only: Collection[ReadablePath] | None = None
-) -> Iterator[Batch]:
+) -> Iterator[RowBatch]:
     """All sheets, or `only` some. One is in memory at a time, and has at most about a million rows."""
     size, notes = file_info(path).size, sheets_of_notes(path, columns)
     for place, records, share in _sheets(path):
@@ -64,9 +64,23 @@ def _sheets(path: ReadablePath) -> Iterator[tuple[ReadablePath, Iterator[_Record
         for number, name in enumerate(names, 1):
             # A row's place names its sheet where there is a choice. Its folder stays the workbook's.
             place = path.with_name(f"{path.name} (sheet {name.replace('/', ' ')})") if names[1:] else path
-            rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            rows = _cells(workbook, name)
             records = ((line, list(map(_as_text, row))) for line, row in enumerate(rows, 1))
             yield place, (record for record in records if any(map(str.strip, record[1]))), number / len(names)
+
+
+def _cells(workbook: CalamineWorkbook, name: str) -> Sequence[Sequence[object]]:
+    """A cell that is merged over several rows, such as the passage of some questions, counts in each."""
+    try:
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
+    except TypeError:  # older releases have no such option, and always load them
+        sheet = workbook.get_sheet_by_name(name)
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            if column < len(row):
+                row[column] = rows[top][column]
+    return rows
 
 
 @contextlib.contextmanager
@@ -81,7 +95,7 @@ def _opened(path: ReadablePath) -> Iterator[CalamineWorkbook]:
 
 def _read_sheet(
     path: ReadablePath, filled: Iterator[_Record], columns: Collection[str] | None, position: int
-) -> Iterator[Batch]:
+) -> Iterator[RowBatch]:
     if not (top := list(islice(filled, MAX_LINES_ABOVE_HEADER + 1))):
         return iter(())
     headers = [[cell.strip().lower() for cell in cells] for _, cells in top]

@@ -1,7 +1,7 @@
 """Text to token ids: a Hugging Face tokenizer's own ids, from gigatoken wherever the two agree."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
@@ -9,6 +9,9 @@ import tokenizers
 from ..errors import UserError
 from .fast_engine import load_fast_engine
 from .rare_characters import rare_spans
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # gigatoken remembers every distinct word for ever, so it is started afresh now and then. Text with few
 # characters to a token (Chinese, base64, DNA) seldom repeats a word, and costs up to 20 bytes a token.
@@ -25,7 +28,7 @@ class TextTokenizer:
     `hf_tokenizer` are not seen.
     """
 
-    def __init__(self, hf_tokenizer: Any) -> None:
+    def __init__(self, hf_tokenizer: "PreTrainedTokenizerBase") -> None:
         if not hasattr(hf_tokenizer, "backend_tokenizer"):
             raise UserError(
                 f"{type(hf_tokenizer).__name__} is not backed by the `tokenizers` library. "

@@ -1,6 +1,7 @@
-"""Columns whose meaning lies in their type: Hugging Face's class labels and Spark's maps."""
+"""Values that a plain reading would miss: Hugging Face's class labels, Spark's maps and merged cells."""
 
 import datasets
+import openpyxl
 import pyarrow.parquet
 import pytest
 from shown import outcome
@@ -29,6 +30,17 @@ def test_a_class_label_is_read_as_its_name(tmp_path, way):
         "U Q | A ⟦no⟧ | bad",
         "rejected: unknown_dialect",
     ]
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["question", "answer", "context"], ["P", "A", "Text"], ["Q", "B"], ["R", "C"]]
+    for row in [[], *rows]:
+        book.active.append([None, *row])
+    book.active.merge_cells("D3:D4")
+    book.save(tmp_path / "a.xlsx")
+    shown = outcome(tmp_path / "a.xlsx", tmp_path / "out")
+    assert shown == ["U P\nText | A ⟦A⟧", "U Q\nText | A ⟦B⟧", "U R | A ⟦C⟧"]
 
 
 def test_a_map_is_an_object(tmp_path):

@@ -1,7 +1,6 @@
 """Rows with a list of messages, and the columns that may stand beside the turns of any chat."""
 
 from string import ascii_uppercase
-from typing import Any
 
 from ..messages import is_messages, parse_messages
 from ..model import Conversation, Turn
@@ -43,7 +42,7 @@ def parse_chat(reading: Reading) -> Conversation:
     return Conversation(turns)
 
 
-def parse_answer(answer: Any, reading: Reading) -> list[Turn]:
+def parse_answer(answer: object, reading: Reading) -> list[Turn]:
     """An answer that is given as text, as a message or as messages."""
     if type(answer) is not str and is_messages(answer):
         return parse_messages(as_list(answer), reading)
@@ -96,7 +95,7 @@ def add_reasoning(turn: Turn, fields: Fields, name: str) -> None:
         turn.reasoning = fields.pop(name).strip().removeprefix("<think>").removesuffix("</think>").strip("\n")
 
 
-def _add_system(turns: list[Turn], system: Any, reading: Reading) -> None:
+def _add_system(turns: list[Turn], system: object, reading: Reading) -> None:
     turn = Turn("system", [])
     add_parts(
         turn, system if isinstance(system, list) else [as_text(system, '"system"')], '"system"', reading
@@ -120,7 +119,7 @@ def _add_passages(prompts: list[Turn], fields: Fields) -> None:
             _append(prompts[0], "\n\n".join(new))
 
 
-def _add_options(prompt: Turn, options: Any, answer: Turn) -> None:
+def _add_options(prompt: Turn, options: object, answer: Turn) -> None:
     match options:
         case {"text": list(listed), "label": list(labels)} if labels == list(ascii_uppercase[: len(listed)]):
             options = listed  # as in ARC

@@ -1,7 +1,5 @@
 """Gemini's "contents", rewritten as the messages and parts that the other dialects share."""
 
-from typing import Any
-
 from ...media.file_names import kind_of
 from ..messages import parse_messages
 from ..model import Conversation
@@ -47,7 +45,7 @@ def _part(part: object) -> Fields:
 
 def _media_part(fields: Fields) -> Fields:
     media_type, data = take(fields, "mimetype", "mime_type"), take(fields, "data")
-    file: Any = {"data": data} if data else take(fields, "fileuri", "file_uri")
+    file = {"data": data} if data else take(fields, "fileuri", "file_uri")
     kind = str(media_type).partition("/")[0] if media_type else kind_of(file)
     if kind not in ("image", "video", "audio"):
         raise malformed("the mimeType of a part", media_type, "it must be that of an image, a video or audio")

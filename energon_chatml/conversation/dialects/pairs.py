@@ -1,7 +1,6 @@
 """Rows with a prompt and its answer in columns: Alpaca, question and answer, xLAM, captioned videos."""
 
 from collections import Counter
-from typing import Any
 
 from ...errors import DataError
 from ..literals import read_literal
@@ -87,7 +86,7 @@ def _take_answer(reading: Reading) -> list[Turn]:
     if ANY_ANSWER.isdisjoint(fields):
         return parse_answer(fields.pop("label"), reading)
     name = ""
-    answer: Any = ""
+    answer: object = ""
     for other in ANSWERS:
         if other in fields and (value := fields.pop(other)) != "":
             if name and str(value) != str(answer):
@@ -116,7 +115,7 @@ def _take_answer(reading: Reading) -> list[Turn]:
     return parse_answer(str(answer) if isinstance(answer, bool) else answer, reading)
 
 
-def _commonest(answers: Any, name: str, reading: Reading) -> str:
+def _commonest(answers: object, name: str, reading: Reading) -> str:
     """Of several people's answers, as SQuAD and VQA list them, the commonest. The first wins a tie."""
     texts = []
     for entry in as_list(answers):
@@ -192,7 +191,7 @@ def parse_xlam(reading: Reading) -> Conversation:
     return Conversation(parse_prompt(reading) + [answer] * bool(answer.tool_calls), tools)
 
 
-def _json_schema(parameters: dict[str, Any]) -> dict[str, Any]:
+def _json_schema(parameters: dict[str, Fields]) -> Fields:
     """xLAM lists parameters by name, with Python's types, as in "List[int], optional"."""
     properties, required = {}, []
     for name, parameter in parameters.items():

@@ -2,7 +2,6 @@
 
 import re
 from copy import deepcopy
-from typing import Any
 
 from ...errors import DataError
 from ..messages import decode_messages, parse_messages
@@ -113,7 +112,7 @@ def _chosen_key(fields: Fields) -> str | None:
     return _answer_key(fields, CHOSEN, is_paired="rejected" in fields and fields.keys().isdisjoint(ANSWERS))
 
 
-def _parse_side(answer: Any, reading: Reading) -> list[Turn]:
+def _parse_side(answer: object, reading: Reading) -> list[Turn]:
     if isinstance(answer, str) and answer.lstrip().startswith("Human:"):  # hh-rlhf's transcripts
         _, *pieces = _SPEAKER.split(answer)
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
@@ -121,7 +120,7 @@ def _parse_side(answer: Any, reading: Reading) -> list[Turn]:
     return parse_answer(decode_messages(answer), reading)
 
 
-def _texts(turns: list[Turn]) -> list[dict[str, Any]]:
+def _texts(turns: list[Turn]) -> list[Fields]:
     return [turn.to_openai() for turn in turns]
 
 
