@@ -51,12 +51,14 @@ def is_messages(value: object) -> bool:
 
 
 def decode_messages(value: object) -> object:
-    """The messages, if `value` is a text that lists some as JSON or Python does, and otherwise `value`."""
-    if type(value) is str and value.startswith("["):
+    """The messages, if `value` is a text that spells some out as JSON or Python does, or else `value`."""
+    if type(value) is str and value.startswith(("[", "{")):
         match read_literal(value)[0]:
             # Other objects have a "role" or a "from" too, such as a list of staff or of mails.
             case [{"role": speaker} | {"from": speaker}, *_] as messages if is_speaker(speaker):
                 return messages
+            case {"role": speaker} | {"from": speaker} as message if is_speaker(speaker):
+                return message
     return value
 
 

@@ -16,12 +16,10 @@ from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
 from .key_names import kind_of_name
 from .prose import is_prose, repeats, texts_of
+from .verdicts import column_for_flag, steers_training
 
-_BAD_VERDICT = re.compile(
-    r"false|bad|wrong|incorrect|rejected|undesirable|negative|dislike|(thumbs?.?)?down|fail(ed)?|unsafe|harmful|"
-    r"hallucinat(ed|ion)|-[1-9].*|length|max_tokens|content_filter"  # the last three mean an answer cut short
-)
 _PLACE_IN_A_LIST = re.compile(r"\(?([A-Ja-j]|\d)[).]?")
+_LETTERED = re.compile(r"\(?A[.):].{1,1000}?\bB[.):]", re.DOTALL)
 _OTHER_UNIT = re.compile("ms$|frame|sample")
 _TWO_TIMES = re.compile(r"[\d:.]+ ?[-–,] ?[\d:.]+")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
@@ -30,7 +28,7 @@ _WEB = ("http://", "https://")
 _PLAIN_KINDS = (None, "about", "time")
 _EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
 _JSON_OPENINGS = ('{"', '["', "[{", "[null")
-_NOT_PLAIN = _EMBEDDED_MEDIA + _JSON_OPENINGS
+_NOT_PLAIN = (*_EMBEDDED_MEDIA, *_JSON_OPENINGS, "['", "A.", "A)", "A:", "(A)")
 # A longer text with the address of an image is a web page, and not that image's caption.
 _MAX_CAPTION_CHARACTERS = 1000
 
@@ -96,6 +94,8 @@ class Judge:
 
     def _doubt_by_name(self, kind: str, name: str, value: object) -> Doubt | None:
         if kind == "options" or (kind == "letter" and self._has_two_letters()):
+            if self.conversation.text is not None and not all(map(self._repeats, _texts(value))):
+                return Doubt("lists options that the text doesn't show", None)
             if not self._shows_options(_texts(value)):
                 return _OPTIONS
         elif kind in ("text", "passage"):
@@ -123,17 +123,16 @@ class Judge:
                 return Doubt("may choose one channel of the recording", None)
         elif kind == "verdict" and self._is_the_answer(value):
             return None
-        elif self.is_chat and _steers_training(kind, value, is_answered=bool(self.conversation.turns)):
-            return Doubt("may say what is trained", _column_for_flag(kind, name, value))
+        elif self.is_chat and steers_training(kind, value, is_answered=bool(self.conversation.turns)):
+            return Doubt("may say what is trained", column_for_flag(kind, name, value))
         elif (kind, as_flag(value)) in (("flag", False), ("mask", True)):  # a caption can't be labelled
             return Doubt("may say what is trained", None)
         return None
 
     def _doubt_inside(self, value: object) -> Doubt | None:
         """Options under any name, and the options, flags and spans in an object such as "metadata"."""
-        if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
-            answer = self._unexplained_answer()
-            return _OPTIONS if answer.isupper() else None
+        if _may_be_options(value) and self._unexplained_answer().isalpha():
+            return _OPTIONS
         for key, item in value.items() if isinstance(value, dict) else ():
             kind = kind_of_name(name := str(key).lower())
             is_telling = kind in ("options", "span") or isinstance(item, bool)
@@ -212,30 +211,22 @@ class Judge:
         return repeats(text, self._texts)
 
 
+def _may_be_options(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(_LETTERED.match(value)) or value.startswith(("['", '["'))
+    if isinstance(value, dict):
+        return {"a", "b"} <= {str(name).lower() for name in value}
+    return (
+        isinstance(value, list)
+        and len(value) > 1
+        and all(isinstance(item, str | int | float) for item in value)
+    )
+
+
 def _names_media(text: str) -> bool:
     return "\n" not in text and is_media_name(
         text.partition("?")[0] if text.startswith(_WEB) else text.strip()
     )
-
-
-def _steers_training(kind: str, value: object, *, is_answered: bool) -> bool:
-    if kind == "judgement":
-        return isinstance(value, str | int | float) and bool(_BAD_VERDICT.fullmatch(str(value).lower()))
-    if kind == "flag" and isinstance(value, list):
-        return not all(map(as_flag, value))
-    flag = as_flag(value)
-    if kind == "verdict":
-        is_word = isinstance(value, str) and not re.fullmatch(r"[-+.\d]+|no", value.lower())
-        is_harmless_word = is_word and not _BAD_VERDICT.fullmatch(str(value).lower())
-        return not is_harmless_word if is_answered else value is False
-    return (kind == "flag" and flag is not True) or (kind == "mask" and flag is not False)
-
-
-def _column_for_flag(kind: str, name: str, value: object) -> str | None:
-    if name.endswith("weight"):
-        return "loss_scale"
-    is_a_label = kind == "flag" and as_flag(value) is not None and not re.search("weight|loss|detail", name)
-    return "label" if is_a_label else None
 
 
 def _texts(value: object) -> list[str]:

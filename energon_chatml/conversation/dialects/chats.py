@@ -2,6 +2,7 @@
 
 from string import ascii_uppercase
 
+from ..literals import read_literal
 from ..messages import is_messages, parse_messages
 from ..model import Conversation, Turn
 from ..parts import add_parts
@@ -73,7 +74,7 @@ def add_columns(conversation: Conversation, reading: Reading) -> None:
     if prompts := [turn for turn in turns if turn.role == "user"]:
         _add_passages(prompts, fields)
         if options := fields.pop("lettered_options", None):
-            _add_options(prompts[-1], options, turns[-1])
+            _append(prompts[-1], _worded_options(options, turns[-1]))
     for name in _REASONINGS:
         if name in fields and str(fields[name]).lower() in _SWITCHES:
             del fields[name]
@@ -119,8 +120,12 @@ def _add_passages(prompts: list[Turn], fields: Fields) -> None:
             _append(prompts[0], "\n\n".join(new))
 
 
-def _add_options(prompt: Turn, options: object, answer: Turn) -> None:
+def _worded_options(options: object, answer: Turn) -> str:
+    if isinstance(options, str):
+        options = read_literal(options)[0]
     match options:
+        case str() if options.startswith(("A.", "A)", "A:", "(A)")):
+            return options
         case {"text": list(listed), "label": list(labels)} if labels == list(ascii_uppercase[: len(listed)]):
             options = listed  # as in ARC
         case dict() if [str(name).upper() for name in options] == list(ascii_uppercase[: len(options)]):
@@ -131,9 +136,7 @@ def _add_options(prompt: Turn, options: object, answer: Turn) -> None:
     if (given := "".join(answer.parts).strip()).isdigit():
         rule = "the options get letters, and a number may be an option or its place. Use --transform"
         raise malformed("the answer", given, rule)
-    _append(
-        prompt, "\n".join(f"{ascii_uppercase[place]}. {text}" for place, text in enumerate(texts) if text)
-    )
+    return "\n".join(f"{ascii_uppercase[place]}. {text}" for place, text in enumerate(texts) if text)
 
 
 def _append(turn: Turn, text: str) -> None:

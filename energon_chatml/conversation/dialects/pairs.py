@@ -119,6 +119,14 @@ def _commonest(answers: object, name: str, reading: Reading) -> str:
     """Of several people's answers, as SQuAD and VQA list them, the commonest. The first wins a tie."""
     texts = []
     for entry in as_list(answers):
+        if (
+            name == "answer"
+            and not isinstance(entry, str | dict)
+            and len(as_list(answers) + as_list(entry)) > 2
+        ):
+            raise malformed(
+                '"answer"', answers, "numbers or lists here may be one answer. Write it as a string"
+            )
         if isinstance(entry, dict):
             others = dict(entry)
             entry = take(others, "text", "answer", "value")
