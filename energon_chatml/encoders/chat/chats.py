@@ -3,18 +3,20 @@
 import dataclasses
 import itertools
 from bisect import bisect_left
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from ...conversation import Media, Turn
 from ...errors import DataError
+from ...media.images import Picture
 from .example import MediaItem
 from .families import ModelFamily
 from .sequences import TokenSequence
 from .templates.escaping import BOOKMARK
+from .templates.probes import ASK, QUESTION
 from .templates.rendering import Tools
-from .templates.splitting import Splitter, Transcript
+from .templates.splitting import ChatSplitter, Transcript
 from .templates.template import ChatTemplate, no_template
 from .weights import weighted_spans
 
@@ -22,17 +24,22 @@ _PARTLY_RENDERED = ("partly_rendered", "the template left out some reasoning or 
 
 
 class ChatTokenizer:
+    """With `splits`, a chat becomes several sequences where its template rewrites earlier turns."""
+
     def __init__(self, template: ChatTemplate, family: ModelFamily, *, splits: bool) -> None:
         self.template, self._family = template, family
         self._splits = splits
-        self._splitter = Splitter(template, splits=splits) if template.has_chats else None
+        self._splitter = ChatSplitter(template, splits=splits) if template.has_chats else None
         self._thinking: ChatTokenizer | None = None
 
-    def with_variables(self, variables: dict[str, Any]) -> "ChatTokenizer":
+    def with_variables(self, variables: Mapping[str, object]) -> "ChatTokenizer":
         return ChatTokenizer(self.template.with_variables(variables), self._family, splits=self._splits)
 
     def with_one_prompt_for(self, turns: list[Turn]) -> "ChatTokenizer":
-        """Judged answers must share their prompt, so if one turn needs thinking switched on, all get that."""
+        """A tokenizer for judged answers, which must share their prompt.
+
+        If one of `turns` needs the template's thinking switched on, this has it on for all of them.
+        """
         if self._splitter and self._splits:
             for turn in turns:
                 if turn.is_trained and (switch := self._splitter.replier.switch_for(turn)):
@@ -74,16 +81,36 @@ class ChatTokenizer:
         first.answers[last] = start, len(first.text)
         return self._tokenize(first, turns, media)[0]
 
-    def untrained(self, turns: list[Turn], media: list[MediaItem]) -> TokenSequence:
-        ids, _, context = self.expanded(self.template.render(turns, []), media, [])
-        return TokenSequence(ids=ids, trained=np.zeros(len(ids), bool), media=media, media_context=context)
+    def untrained_image(self, picture: Picture) -> TokenSequence:
+        """A short sequence that holds the picture and has no loss."""
+        if self.template.has_chats:
+            text = self.template.render([Turn("user", [Media.IMAGE]), Turn("assistant", [])], [])
+        else:
+            text = self.placeholder(Media.IMAGE) + (self.template.hf_tokenizer.eos_token or "\n")
+        ids, _, context = self.expanded(text, [picture], [])
+        return TokenSequence(
+            ids=ids, trained=np.zeros(len(ids), bool), media=[picture], media_context=context
+        )
+
+    def placeholder(self, kind: Media) -> str:
+        """The text that stands for one image, video or clip: what the template adds to a question for it."""
+        token = self._family.placeholders[kind]
+        if not self.template.has_chats:
+            if self._family.needs_template:
+                raise self._family.template_needed()
+            return token
+        with_media = self.template.render([Turn("user", [kind, QUESTION])], []).partition(QUESTION)[0]
+        without = self.template.render([ASK], []).partition(QUESTION)[0]
+        added = with_media[len(without) :] if with_media.startswith(without) else ""
+        return added if added.count(token) == 1 else token
 
     def expanded(
         self, text: str, media: list[MediaItem], places: list[int], cut: int | None = None
     ) -> tuple[np.ndarray, list[int], str]:
-        """The ids with the media's tokens, the index there of each place in `text`, and the media's context.
+        """Tokenize `text`, with each placeholder expanded into its media's tokens.
 
-        `places` are in rising order, and `cut` is one of them.
+        Returns the ids, the index among them of each of `places`, and the family's context for decoding.
+        `places` are offsets into `text`, in rising order. `cut` is one of them, which no token may cross.
         """
         if not media:
             return *self.template.aligner.encode(text, places, cut), ""
@@ -119,14 +146,14 @@ class ChatTokenizer:
         for transcript in self._split(turns, tools, max_tokens):
             sequence, ends = self._tokenize(transcript, turns, media)
             if len(sequence.ids) <= max_tokens or max(ends.values()) <= max_tokens:
-                sequence.cut(max_tokens)  # at most the newline after the last answer
+                sequence.cut(max_tokens)  # this drops no more than the newline after the last answer
                 sequences.append(sequence)
                 continue
             if not truncate:
                 return [], len(sequence.ids)
             overflow = max(overflow, len(sequence.ids))
             if kept := {index for index, end in ends.items() if end <= max_tokens}:
-                # These are rendered again, because templates treat the last turn differently.
+                # The turns that fit are rendered again, because templates treat the last turn differently.
                 shorter = [
                     turn if index in kept else dataclasses.replace(turn, weight=0)
                     for index, turn in enumerate(turns)
@@ -137,10 +164,10 @@ class ChatTokenizer:
     def _tokenize(
         self, transcript: Transcript, turns: list[Turn], media: list[MediaItem]
     ) -> tuple[TokenSequence, dict[int, int]]:
-        """Also returns where each trained turn ends in the ids, by the turn's index."""
+        """The sequence, and where each trained turn ends in its ids, by the turn's index."""
         text, answers = transcript.text, transcript.answers
         places: list[int] = []
-        spans: list[tuple[int, float]] = []  # the turn and the weight of each two places
+        spans: list[tuple[int, float]] = []  # for each start and end in `places`, its turn and its weight
         for index, span in answers.items():
             turn = turns[index]
             if not turn.part_weights:

@@ -8,7 +8,6 @@ from .chats import ChatTokenizer, too_long
 from .example import MediaItem
 from .families import ModelFamily
 from .sequences import TokenSequence
-from .templates.probing import ASK, QUESTION
 
 
 class DocumentTokenizer:
@@ -39,28 +38,33 @@ class DocumentTokenizer:
     def interleaved(
         self, parts: list[str | Media], media: list[MediaItem], max_tokens: int
     ) -> list[TokenSequence]:
-        """Like `plain`, but no image, video or clip is ever parted, or trained."""
+        """Like `plain`, for text with media. An image, video or clip is never trained, nor cut in two."""
         self._family.check_kinds(media)
         items, pieces = iter(media), [_Piece(self._start)]
-        for part in [*self._tokenizer.escape_turn(Turn("assistant", parts)).parts, None]:
+        for part in self._tokenizer.escape_turn(Turn("assistant", parts)).parts:
             if isinstance(part, Media):
-                item = next(items)
-                ids, _, context = self._chats.expanded(self._placeholder(part), [item], [])
-                # One more token must fit after it, since some layouts take no input from the last.
-                if pieces[-1].length + len(ids) + 1 > max_tokens:
-                    pieces.append(pieces[-1].next_piece(self._end))
-                if pieces[-1].length + len(ids) + 1 > max_tokens:
-                    raise too_long(f"one {part.value} has {len(ids):,} tokens where {max_tokens - 2:,} fit")
-                pieces[-1].add_media(ids, item, context)
-                continue
-            ids = self._end if part is None else self._tokenizer.encode(part)
-            while len(ids):
-                if pieces[-1].length == max_tokens:
-                    pieces.append(pieces[-1].next_piece(self._end))
-                room = max_tokens - pieces[-1].length
-                pieces[-1].add(ids[:room], trained=True)
-                ids = ids[room:]
+                self._add_media(pieces, part, next(items), max_tokens)
+            else:
+                self._add_text(pieces, self._tokenizer.encode(part), max_tokens)
+        self._add_text(pieces, self._end, max_tokens)
         return [piece.sequence() for piece in pieces if piece.length > 1]
+
+    def _add_text(self, pieces: list["_Piece"], ids: np.ndarray, max_tokens: int) -> None:
+        while len(ids):
+            if pieces[-1].length == max_tokens:
+                pieces.append(pieces[-1].next_piece(self._end))
+            room = max_tokens - pieces[-1].length
+            pieces[-1].add(ids[:room], trained=True)
+            ids = ids[room:]
+
+    def _add_media(self, pieces: list["_Piece"], kind: Media, item: MediaItem, max_tokens: int) -> None:
+        ids, _, context = self._chats.expanded(self._placeholder(kind), [item], [])
+        needed = len(ids) + 1  # a token must follow it, since some layouts leave out a sequence's last input
+        if pieces[-1].length + needed > max_tokens:
+            pieces.append(pieces[-1].next_piece(self._end))
+        if pieces[-1].length + needed > max_tokens:
+            raise too_long(f"one {kind.value} has {len(ids):,} tokens where {max_tokens - 2:,} fit")
+        pieces[-1].add_media(ids, item, context)
 
     @property
     def _end(self) -> np.ndarray:
@@ -74,20 +78,13 @@ class DocumentTokenizer:
         return self._tokenizer.encode(self._tokenizer.escape(text))
 
     def _placeholder(self, kind: Media) -> str:
-        """What the chat template adds to a question for one image, video or clip."""
         if kind not in self._placeholders:
-            with_media, without = (
-                self._chats.template.render([turn], []).partition(QUESTION)[0]
-                for turn in (Turn("user", [kind, QUESTION]), ASK)
-            )
-            added = with_media[len(without) :] if with_media.startswith(without) else ""
-            token = self._family.placeholders[kind]
-            self._placeholders[kind] = added if added.count(token) == 1 else token
+            self._placeholders[kind] = self._chats.placeholder(kind)
         return self._placeholders[kind]
 
 
 class _Piece:
-    """A sequence in the making."""
+    """One sequence of a document, while it is being filled."""
 
     def __init__(self, start: np.ndarray) -> None:
         self.length = 0
@@ -108,7 +105,7 @@ class _Piece:
         self._contexts.append(context)
 
     def next_piece(self, end: np.ndarray) -> "_Piece":
-        """A piece that starts with this one's last token, which must not be that of an image."""
+        """A piece that starts with this one's last token. If that is a media token, `end` is added first."""
         if not self._trained[-1]:
             self.add(end, trained=False)
         return _Piece(self._ids[-1][-1:])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from megatron.energon import CaptioningSample, TextSample, VQASample
+from megatron.energon import CaptioningSample, Sample, TextSample, VQASample
 
 from ...conversation import Conversation, Media, Turn, parse_stored
 from ...conversation.placement import place_media
@@ -26,7 +26,7 @@ class Video:
 
     @property
     def frame_seconds(self) -> float:
-        """The time between frames, as achieved rather than as asked for."""
+        """The mean time between the frames. A single frame counts as half a second."""
         times = self.timestamps_seconds
         return (times[-1] - times[0]) / (len(times) - 1) if times[-1] > times[0] else 0.5
 
@@ -47,7 +47,7 @@ class Example:
     dataset: str = ""
 
 
-def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:
+def read_sample(sample: Sample) -> tuple[Conversation, list[MediaItem]]:
     """The conversation, and its media in the order in which they appear in it."""
     if hasattr(sample, "conversation"):  # ours, or another project's ChatMLSample
         return _read_chat(sample)
@@ -56,7 +56,7 @@ def read_sample(sample: Any) -> tuple[Conversation, list[MediaItem]]:
     return conversation, media
 
 
-def _read_other_type(sample: Any) -> tuple[Conversation, list[MediaItem]]:
+def _read_other_type(sample: Sample) -> tuple[Conversation, list[MediaItem]]:
     if isinstance(sample, TextSample):
         return Conversation(text=as_text(sample.text, "the text")), []
     if isinstance(sample, CaptioningSample | CaptionedImageSample):
@@ -81,12 +81,13 @@ def sources_of(media: list[MediaItem]) -> Iterator[bytes | np.ndarray]:
     for item in media:
         if isinstance(item, Video):
             yield from (frame.source for frame in item.frames)
-            yield from [item.soundtrack.source] if item.soundtrack else []
+            if item.soundtrack:
+                yield item.soundtrack.source
         else:
             yield item.source
 
 
-def _read_chat(sample: Any) -> tuple[Conversation, list[MediaItem]]:
+def _read_chat(sample: Sample) -> tuple[Conversation, list[MediaItem]]:
     images, videos = as_list(getattr(sample, "imgs", None)), as_list(getattr(sample, "videos", None))
     audios = as_list(getattr(sample, "audios", None))
     counts = {Media.IMAGE: len(images), Media.VIDEO: len(videos), Media.AUDIO: len(audios)}
@@ -107,7 +108,7 @@ def _read_chat(sample: Any) -> tuple[Conversation, list[MediaItem]]:
     return conversation, [next(queues[kind]) for kind in conversation.media]
 
 
-def _exchange(prompt: Any, answer: Any, kind: Media) -> Conversation:
+def _exchange(prompt: object, answer: object, kind: Media) -> Conversation:
     turns = [Turn("user", [as_text(prompt, "the question")])]
     if answer is not None:
         turns.append(Turn("assistant", [as_text(answer, "the answer")]))
@@ -115,7 +116,7 @@ def _exchange(prompt: Any, answer: Any, kind: Media) -> Conversation:
     return Conversation(turns)
 
 
-def _best_answer(sample: VQASample) -> Any:
+def _best_answer(sample: VQASample) -> object:
     answers = as_list(sample.answers)
     weights = [1] * len(answers) if sample.answer_weights is None else list(sample.answer_weights)
     return answers[weights.index(max(weights))] if answers else None

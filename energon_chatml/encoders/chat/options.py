@@ -1,11 +1,12 @@
 """Checking the encoder's options, and refusing the ways of changing it that would be ignored."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...errors import UserError
 from ..base import require_choice, require_positive
-from .layouts import Layout
+from .families import ModelFamily
+from .layouts import LAYOUTS, Layout
 from .weights import LENGTH_POWERS
 
 _CHOICES = {
@@ -18,12 +19,27 @@ _CHOICES = {
 }
 #: What the encoder works out from its options when it is built.
 _DERIVED = ("tokenizer", "template", "geometry", "capacity", "width_step")
-#: Energon's hook, and the one of release 0.1.0. Neither is called.
+#: Methods that users may expect to be called, and that never are: Energon's, and one of release 0.1.0.
 _DEAD_HOOKS = ("encode_sample", "measure")
 _OWN_STEPS = (
     "Pass transforms=[f] to filter or rewrite samples, and augment=g to change their pixels. "
     "docs/own-steps.md has examples."
 )
+
+
+def layout_of(layout: str | Layout) -> Layout:
+    if isinstance(layout, Layout):
+        return layout
+    require_choice("layout", layout, tuple(LAYOUTS))
+    return LAYOUTS[layout]
+
+
+def require_positions(family: ModelFamily, purpose: str) -> None:
+    if family.needs_own_positions:
+        raise UserError(
+            f"This model has M-RoPE positions that only it can compute, so {purpose} would be wrong. "
+            'Use layout="hf" or "bridge" without packing.'
+        )
 
 
 def check_options(options: Mapping[str, Any], layout: Layout) -> None:
@@ -59,20 +75,24 @@ def check_options(options: Mapping[str, Any], layout: Layout) -> None:
         )
 
 
-def check_subclass(subclass: type, base: type, option_names: Collection[str]) -> None:
+def check_subclass(encoder: object, base: type, options: Mapping[str, object]) -> None:
+    """Refuse the methods and attributes of a subclass that the encoder would ignore."""
+    subclass = type(encoder)
     for name in (*_DEAD_HOOKS, "transforms", "augment"):
         if getattr(subclass, name, None) is not getattr(base, name, None):
             raise UserError(f"{subclass.__name__} defines {name}, which would never be called. {_OWN_STEPS}")
-    for name in option_names:
+    for name in options:
         if hasattr(subclass, name) and not hasattr(base, name):
             raise UserError(
                 f"{subclass.__name__} has the class attribute {name}, which would be ignored. "
                 f"Pass {name}=... to {base.__name__}.__init__."
             )
+    for name in vars(encoder).keys() & options.keys():  # the subclass set these before it called `__init__`
+        check_assignment(encoder, name, vars(encoder)[name], base, options)
 
 
 def check_assignment(
-    encoder: object, name: str, value: object, base: type, options: Mapping[str, Any]
+    encoder: object, name: str, value: object, base: type, options: Mapping[str, object]
 ) -> None:
     if name in _DEAD_HOOKS:
         raise UserError(f"{name} would never be called. {_OWN_STEPS}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,13 +21,13 @@ class TokenSequence(Item):
     #: How much each target counts, as float32. None if each counts 1.
     weights: np.ndarray | None = None
     media: list[MediaItem] = field(default_factory=list)
-    #: What the family's `decode` needs beside the media. A document has a list, with an entry for each item.
+    #: What the family's `decode` needs beside the media. A document has one entry for each of its media.
     media_context: str | list[str] = ""
     #: What each call of `decode` gave, once the sequence has its place in a batch.
-    decoded: Sequence[Any] = ()
+    decoded: Sequence[object] = ()
     #: Whether the answer is a good or chosen one. None under task="sft".
     label: bool | None = None
-    #: Set with `decoded`, under the other tasks. Both answers of a pair have the same.
+    #: The item's `stable_id`, once it is decoded. It stays -1 under task="sft".
     pair_id: int = -1
     #: A judged answer as it was before truncation. More of it may fit after another prompt, for KTO.
     uncut: "TokenSequence | None" = None
@@ -47,7 +46,7 @@ class TokenSequence(Item):
             self.weights = self.weights[:length]
 
     def to_bytes(self) -> bytes:
-        """All of a sequence that has no media and no label."""
+        """The sequence for the cache. It must have no media and no label, since those are not stored."""
         weights = None if self.weights is None else self.weights.tobytes()
         trained = np.packbits(self.trained).tobytes()
         return msgspec.msgpack.encode([self.ids.tobytes(), trained, weights, self.notes])
@@ -84,7 +83,7 @@ ChatItem = TokenSequence | Pair
 
 
 def stable_id(item: ChatItem) -> int:
-    """63 bits that depend on the item's tokens and media alone, as a reference model's score of it does."""
+    """A 63-bit hash of the item's tokens and stored media, under which a reference score can be kept."""
     digest = xxhash.xxh3_64()
     for sequence in item.sequences:
         digest.update(sequence.ids.tobytes() + sequence.trained.tobytes())

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from ..._energon.names import Tags
 from ...conversation import Media, Turn
 from ...errors import UserError
 from ...media.images import PixelBudget
@@ -32,8 +33,8 @@ class DatasetSettings:
     max_frames: _Count | None = None
     max_fps: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
-    def updated(self, values: Mapping[str, Any]) -> "DatasetSettings":
-        """These settings, with those among `values` that are settings. The others are the user's own."""
+    def updated(self, values: Mapping[str, object]) -> "DatasetSettings":
+        """A copy with the settings that `values` names. Any other names are the user's own, and ignored."""
         changes = {}
         for setting in dataclasses.fields(self):
             if setting.name in values:
@@ -91,21 +92,23 @@ class DatasetSettings:
 
 
 class Recipe(NamedTuple):
+    """How the samples of one dataset are encoded."""
+
     settings: DatasetSettings
     maker: ItemMaker
 
 
 class Recipes:
-    """The recipe of each dataset. They are kept, because `template_kwargs` take a new probing."""
+    """The recipe of each dataset. Each is made once, because new `template_kwargs` mean probing again."""
 
     def __init__(
-        self, defaults: Mapping[str, Any], chats: ChatTokenizer, family: ModelFamily, room: Room
+        self, defaults: Mapping[str, object], chats: ChatTokenizer, family: ModelFamily, room: Room
     ) -> None:
         self._chats, self._family, self._room = chats, family, room
         self._by_settings: dict[str, Recipe] = {}
         self._default = self._make(DatasetSettings().updated(defaults))
 
-    def of(self, tags: Mapping[str, Any]) -> Recipe:
+    def of(self, tags: Tags) -> Recipe:
         if not tags or _SETTING_NAMES.isdisjoint(tags):
             return self._default
         key = repr([(name, value) for name, value in tags.items() if name in _SETTING_NAMES])

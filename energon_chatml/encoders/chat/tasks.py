@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...conversation import Box, Conversation, Turn
-from ...errors import DataError
+from ...errors import DataError, UserError
 from ...media.images import Picture
 from .chats import ChatTokenizer, too_long
 from .documents import DocumentTokenizer
@@ -21,9 +21,15 @@ class Room:
     """How long sequences may be, and whether longer ones are truncated or refused."""
 
     geometry: Geometry
-    #: The cells of a row.
+    #: The cells of a row that samples may take.
     capacity: int
     truncate: bool
+
+    def __post_init__(self) -> None:
+        if self.capacity < 2:
+            raise UserError(
+                f"seq_length is {self.geometry.seq_length}, which leaves no room for a sample. Raise it."
+            )
 
     @property
     def max_tokens(self) -> int:
@@ -46,10 +52,10 @@ class ItemMaker:
         items: list[ChatItem]
         if task == "sft":
             items = [*self._sft(example)]
+        elif task == "preference":
+            items = [self._pair(example, packed=packed)]
         else:
-            items = (
-                [self._pair(example, packed=packed)] if task == "preference" else [*self._unpaired(example)]
-            )
+            items = [*self._unpaired(example)]
         if example.media and not self._family.takes_soundtracks:
             videos = (item for item in example.media if isinstance(item, Video))
             if any(video.soundtrack for video in videos):
@@ -80,8 +86,9 @@ class ItemMaker:
             raise DataError(
                 "not_a_pair", 'the sample has no rejected answer, which task="preference" needs. Remove it.'
             )
-        chosen, rejected = answers = self._answers(example)
+        answers = self._answers(example)
         self._fit(answers, self._room.max_tokens_in_one_row(answers) if packed else self._room.max_tokens)
+        chosen, rejected = answers
         notes = tuple(dict(chosen.notes + rejected.notes).items())
         return Pair(chosen=chosen, rejected=rejected, notes=notes)
 
@@ -97,18 +104,20 @@ class ItemMaker:
         return answers
 
     def _answers(self, example: Example) -> list[TokenSequence]:
-        """The sample's answer, and its rejected one if it has that, each after the prompt."""
+        """The sample's answer, and the rejected one if there is any, each after the prompt."""
         conversation = example.conversation
         judged = [(conversation.turns, conversation.label is not False)]
         if conversation.rejected:
             judged.append((conversation.rejected_turns, False))
         answer_turns = conversation.turns[conversation.answer_start :] + conversation.rejected
-        if any(turn.media for turn in answer_turns):  # truncation, and KTO's swapped answers, would part them
+        # Truncating such an answer, or moving it to another prompt for KTO, would part it from its media.
+        if any(turn.media for turn in answer_turns):
             raise DataError(
                 "media_in_answer",
                 "the judged answer, or a tool result within it, holds media. Move them to a user turn.",
             )
-        chats, answers = self._chats.with_one_prompt_for(answer_turns), []
+        chats = self._chats.with_one_prompt_for(answer_turns)
+        answers = []
         for turns, label in judged:
             turns = self._grounded(_answer_only(turns, conversation), example)
             answers.append(chats.answer(turns, conversation.tools, example.media))

@@ -1,12 +1,11 @@
 """Users' own steps: `transforms` change an example before it is measured, and `augment` its pixels after."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import xxhash
+from PIL import Image
 
 from ...errors import DataError, UserError
 from ...media.audio import Recording
@@ -17,15 +16,18 @@ from .example import Example, MediaItem, Video
 from .families import map_pictures
 from .families.base import kind_of
 
-Transform = Callable[[Example, np.random.Generator], Example | None]
+ExampleTransform = Callable[[Example, np.random.Generator], Example | None]
 #: It takes uint8 [height, width, 3], and returns an array or a PIL image of the same size.
-Augment = Callable[[np.ndarray, np.random.Generator], Any]
+Augment = Callable[[np.ndarray, np.random.Generator], np.ndarray | Image.Image]
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
-def transformed(example: Example, transforms: Sequence[Transform], origin: Origin) -> Example:
-    """The same sample always gets the same random numbers, because its length is planned before the run."""
+def transformed(example: Example, transforms: Sequence[ExampleTransform], origin: Origin) -> Example:
+    """The example after each transform in turn.
+
+    The same sample always gets the same random numbers, because its length is planned before the run.
+    """
     rng = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{origin.shard}/{origin.key}".encode()))
     for transform in transforms:
         result = _call(transform, example, rng)
@@ -41,7 +43,7 @@ def transformed(example: Example, transforms: Sequence[Transform], origin: Origi
             item if isinstance(item, Video | Recording) else as_picture(item) for item in example.media
         ]
         _check(example, _name(transform))
-        if example.conversation.label is not None:  # such as 0, or numpy's False
+        if example.conversation.label is not None:  # it may be 0, or one of numpy's booleans
             example.conversation.label = bool(example.conversation.label)
     return example
 
@@ -71,7 +73,7 @@ def _check(example: Example, transform_name: str) -> None:
 def augmented(media: list[MediaItem], augment: Augment, seed: int) -> list[MediaItem]:
     """The media, marked to be augmented as they are decoded. All frames of a video get the same draws."""
 
-    def marked(item: MediaItem, number: int) -> list[MediaItem]:
+    def marked(item: MediaItem, number: int) -> MediaItem:
         def edit(pixels: np.ndarray) -> np.ndarray:
             result = _call(augment, pixels, np.random.default_rng([seed, number]))
             picture = None if result is None else as_picture(result)
@@ -86,12 +88,12 @@ def augmented(media: list[MediaItem], augment: Augment, seed: int) -> list[Media
         def with_edit(picture: Picture) -> Picture:
             return dataclasses.replace(picture, edit=edit)
 
-        return map_pictures([item], with_edit)
+        return map_pictures([item], with_edit)[0]
 
-    return list(itertools.chain.from_iterable(map(marked, media, itertools.count())))
+    return [marked(item, number) for number, item in enumerate(media)]
 
 
-def _call(step: Callable[..., Any], *arguments: Any) -> Any:
+def _call(step: Callable[..., object], *arguments: object) -> object:
     """A fault in the user's code ends the run. Stock Energon would skip the sample and go on."""
     try:
         return step(*arguments)

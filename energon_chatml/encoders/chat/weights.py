@@ -57,10 +57,14 @@ def weighted_spans(
 
     def extend_to(end: int, weight: float) -> None:
         start = spans[-1][1] if spans else answer[0]
-        if end > start:
-            spans.append((spans.pop()[0] if spans and spans[-1][2] == weight else start, end, weight))
+        if end <= start:
+            return
+        if spans and spans[-1][2] == weight:  # the last stretch grows
+            start = spans.pop()[0]
+        spans.append((start, end, weight))
 
-    # A "<think>" that the text starts with is the text's. Any other opening is the template's.
+    # What comes before the first run has the first part's weight if that part spells it out, as it can
+    # "<think>". Otherwise the template wrote it, and it has the turn's weight.
     opening_factor = parts[0][1] if _BETWEEN_RUNS.match(own_text.lstrip()) else 1
     part = 0
     for offset, run, found in _located_runs(own_text, turn, text, answer, escape):
@@ -79,10 +83,16 @@ def weighted_spans(
 def _located_runs(
     own_text: str, turn: Turn, text: str, answer: Span, escape: Callable[[str], str]
 ) -> Iterator[tuple[int, str, int]]:
-    """The runs of text that templates leave alone, each with its offset in the turn and in `text`."""
+    """Each run of the turn's text, after its offset in `own_text` and before its offset in `text`.
+
+    A run is the stripped text between media and the marks of a thought. Templates copy it unchanged, while
+    they may move the marks and change the space around them.
+    """
     cursor, end = answer
-    if turn.reasoning and (found := text.find(reasoning := escape(turn.reasoning.strip()), cursor, end)) >= 0:
-        cursor = found + len(reasoning)
+    if turn.reasoning:  # it may quote the answer, so the search starts after it
+        reasoning = escape(turn.reasoning.strip())
+        if (found := text.find(reasoning, cursor, end)) >= 0:
+            cursor = found + len(reasoning)
     offset = 0
     for number, piece in enumerate(_BETWEEN_RUNS.split(own_text)):
         if number % 2 == 0 and (run := piece.strip()):

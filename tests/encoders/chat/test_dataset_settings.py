@@ -1,5 +1,6 @@
 """What each dataset of a blend may set for itself, and documents with media."""
 
+import copy
 import pickle
 
 import pytest
@@ -144,6 +145,38 @@ def test_a_document_trains_all_its_text_once_and_never_parts_an_image(family, se
     assert not any(encoder.is_media(one.ids[[0, -1]]).any() for one in found)
     with torch.no_grad():  # the model raises if its tokens and its images don't match
         assert tiny_model(family)(**padded(encoder, sample)).loss.isfinite()
+
+
+def without_template(family):
+    processor = copy.deepcopy(small_processor(family))
+    processor.chat_template = processor.tokenizer.chat_template = None
+    return processor
+
+
+def test_a_base_model_without_a_chat_template_takes_documents_with_images():
+    processor, image = without_template("gemma3"), jpeg()
+    encoder = ChatMLTaskEncoder(processor, seq_length=512, layout="hf", dummy_image=True)
+    batch = padded(encoder, stored(Conversation(document=[Media.IMAGE, "A cat."]), [image]))
+    text = f"{processor.boi_token}A cat.{processor.tokenizer.eos_token}"
+    expected = processor(text=[text], images=[[opened(image)]], return_tensors="pt")
+    assert processor.batch_decode(batch["input_ids"]) == processor.batch_decode(expected["input_ids"])
+    assert torch.allclose(batch["pixel_values"], expected["pixel_values"], atol=1e-5)
+    assert len(padded(encoder, stored(Conversation(text="No image.")))["pixel_values"]) == 1
+
+
+def test_an_image_is_refused_where_only_a_missing_template_knows_the_tokens_around_it():
+    encoder = ChatMLTaskEncoder(without_template("qwen2_5_vl"), seq_length=512)
+    assert sequences(encoder, stored(Conversation(text="No image.")))
+    with pytest.raises(UserError, match="has no chat template, and only that says which tokens stand around"):
+        encoder.items_of(stored(Conversation(document=[Media.IMAGE, "A cat."]), [jpeg()]))
+
+
+def test_tools_among_the_templates_variables_are_refused_rather_than_ignored():
+    tokenizer, settings = family_tokenizer("qwen2_5"), {"template_kwargs": {"tools": [{"name": "f"}]}}
+    with pytest.raises(UserError, match="template_kwargs has 'tools', which is set for each chat"):
+        ChatMLTaskEncoder(tokenizer, seq_length=99, **settings)
+    with pytest.raises(UserError, match="template_kwargs has 'tools', which is set for each chat"):
+        ChatMLTaskEncoder(tokenizer, seq_length=99).length_settings(settings)
 
 
 def test_a_variable_that_is_only_part_of_the_templates_own_is_not_ignored(caplog):

@@ -19,6 +19,7 @@ from torch.nn.functional import logsigmoid
 
 from energon_chatml import ChatMLTaskEncoder, Conversation, Layout, Turn, build_data_loader
 from energon_chatml.conversation import Media
+from energon_chatml.encoders.chat.layouts import HuggingFaceLayout
 from energon_chatml.encoders.chat.layouts.rows import as_batch
 from energon_chatml.errors import UserError
 from energon_chatml.media.images import Picture
@@ -217,7 +218,8 @@ def test_bridges_dpo_step_takes_our_batch(tmp_path, monkeypatch):
 @pytest.mark.parametrize("pack", [False, True])
 def test_every_pair_comes_once_with_both_answers_in_one_batch(tmp_path, layout, pack):
     tokenizer = family_tokenizer("qwen2_5")
-    encoder = ChatMLTaskEncoder(tokenizer, seq_length=640, layout=layout, task="preference", pad_multiple=8)
+    chosen = HuggingFaceLayout(is_tried=True) if layout == "hf" else layout
+    encoder = ChatMLTaskEncoder(tokenizer, seq_length=640, layout=chosen, task="preference", pad_multiple=8)
     loader = build_data_loader(
         write_pairs(tmp_path / "pairs", 41), encoder, batch_size=2, pack=pack, epochs=1, num_workers=1
     )

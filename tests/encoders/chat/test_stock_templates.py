@@ -6,6 +6,7 @@ import json
 import random
 
 import encoded
+import jinja2
 import pytest
 import tokenizers
 from chat_models import TEMPLATES, family_tokenizer, qwen_chat_tokenizer
@@ -196,6 +197,44 @@ def test_glm_learns_to_stop_for_a_tools_result(shape):
     tokenizer = tokenizer_of("glm4moe")
     [sequence] = sequences(ChatMLTaskEncoder(tokenizer, seq_length=999), stored(chat(shape), TOOLS))
     assert trained_texts(tokenizer, sequence.ids, sequence.trained)[0].endswith("</tool_call><|observation|>")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "lost"),
+    [
+        ("gemma4_v10", "uata", "a tool result that follows no call"),
+        ("gemma4_v10", "uctuta", "a tool result that follows no call"),
+        ("deepseek_r1_distill", "ssua", "several system turns"),
+    ],
+)
+def test_a_chat_is_refused_if_the_template_would_silently_lose_a_turn(name, shape, lost):
+    turns = chat(shape)
+    with pytest.raises(DataError, match=f"the chat has {lost}, which this template doesn't render"):
+        ChatMLTaskEncoder(tokenizer_of(name), seq_length=999).encode(stored(turns), Origin())
+
+    tokenizer = tokenizer_of("qwen2_5")  # which renders them all
+    [sequence] = sequences(ChatMLTaskEncoder(tokenizer, seq_length=999), stored(turns))
+    text = tokenizer.decode(sequence.ids)
+    assert (text.count("Result"), text.count("Be brief.")) == (shape.count("t"), shape.count("s"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "{{ messages.append(1) }}",
+        "{{ messages[0].content.__class__.mro() }}",
+        "{{ '{0.__class__.__name__}'.format(messages) }}",
+        "{% for message in messages %}{{ loop._iterable.copy() }}{% endfor %}",
+    ],
+)
+def test_a_template_is_held_to_the_rules_of_transformers_sandbox(code):
+    tokenizer = family_tokenizer("qwen2_5")
+    tokenizer.chat_template = code
+    with pytest.raises(jinja2.exceptions.SecurityError):
+        tokenizer.apply_chat_template(messages("Well?"), tokenize=False)
+    for _ in range(2):  # the second time, the sandbox's verdicts are remembered
+        with pytest.raises(DataError, match="unsafe"):
+            Renderer(tokenizer)(chat("u"))
 
 
 def test_reasoning_is_left_out_and_counted_where_the_user_turned_it_off():

@@ -1,6 +1,6 @@
 """Audio features, which the processor's own extractor computes."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from ...transport import allocate, outbound
 from . import processors
 from .tensors import concatenate_padded
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 _SHORTEST_SECONDS = 0.05  # less than this gives no token, or too few frames to normalise
 
 
@@ -20,16 +23,18 @@ class AudioFeatures:
 
     Args:
         mask_name: The model's name for the mask of frames.
-        longest: The samples after which the processor would cut a clip short without a word.
+        longest: The samples after which the processor would silently cut a clip short.
         arguments: What the processor passes to its extractor.
     """
 
-    def __init__(self, processor: Any, mask_name: str, longest: int | None = None, **arguments: Any) -> None:
+    def __init__(
+        self, processor: "ProcessorMixin", mask_name: str, longest: int | None = None, **arguments: object
+    ) -> None:
         self._processor, self._mask_name, self._longest = processor, mask_name, longest
         self._extractor = processor.feature_extractor
         self._rate = processors.sampling_rate_of(processor)
         self._arguments = {"sampling_rate": self._rate, "return_tensors": "pt", **arguments}
-        silence = self._extract([torch.zeros(self._rate).numpy()])
+        silence = self._extract([np.zeros(self._rate, np.float32)])
         self._empty = {name: tensor[:0].clone() for name, tensor in silence.items()}
 
     def length(self, recording: Recording) -> int:
@@ -47,7 +52,7 @@ class AudioFeatures:
 
     def extract(self, clips: list[Recording]) -> dict[str, torch.Tensor]:
         return self._extract(
-            map_items(lambda clip: processors.content_of(self._processor, clip), clips, "clip")
+            map_items(lambda clip: processors.waveform_of(self._processor, clip), clips, "clip")
         )
 
     def collate(self, samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -56,7 +61,7 @@ class AudioFeatures:
             for name, empty in self._empty.items()
         }
 
-    def _extract(self, waveforms: list[Any], **arguments: Any) -> dict[str, torch.Tensor]:
+    def _extract(self, waveforms: list[np.ndarray], **arguments: object) -> dict[str, torch.Tensor]:
         output = dict(self._extractor(waveforms, **self._arguments, **arguments))
         features = output.pop("input_features")
         [mask] = output.values()
@@ -80,7 +85,7 @@ class FullLengthWhisperFeatures(AudioFeatures):
             masks[row, : len(mask)] = mask.numpy()
         return {"input_features": outbound(features), self._mask_name: outbound(masks)}
 
-    def _extract(self, waveforms: list[Any], **arguments: Any) -> dict[str, torch.Tensor]:
+    def _extract(self, waveforms: list[np.ndarray], **arguments: object) -> dict[str, torch.Tensor]:
         hop = self._extractor.hop_length
         length = (max(map(len, waveforms)) + 2 * self._extractor.n_fft) // hop * hop
         return super()._extract(waveforms, max_length=min(length, self._extractor.n_samples))

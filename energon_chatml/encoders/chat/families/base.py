@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from ....errors import DataError, UserError
 from ....media.images import Picture, PixelBudget
 from ..example import MediaItem, Video
 from ..templates.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +32,7 @@ class FamilyOptions:
 class Expansion(NamedTuple):
     #: The rendered text, with what the processor puts in place of each placeholder.
     text: str
-    #: How many times each placeholder token that is left in `text` stands in the ids. Empty for once.
+    #: How often each placeholder token in `text` is repeated in the ids. It is empty if none is repeated.
     repeats: tuple[int, ...] = ()
     #: Whatever `decode` needs to know of the text.
     context: str = ""
@@ -53,12 +56,14 @@ class ModelFamily:
     has_image_attention = False
     #: Whether a video's `soundtrack` reaches the model.
     takes_soundtracks = False
+    #: Whether the chat template writes the tokens around a placeholder, where other processors add them.
+    needs_template = False
     #: The fields of a dataset's `PixelBudget` that the family can honour.
     budget_fields: tuple[str, ...] = ()
 
     def __init__(
         self,
-        processor: Any = None,
+        processor: "ProcessorMixin" = None,
         template: ChatTemplate | None = None,
         options: FamilyOptions | None = None,
     ) -> None:
@@ -66,7 +71,7 @@ class ModelFamily:
         self.options = options or FamilyOptions()
         self.placeholders = {}
 
-    def length_settings(self) -> dict[str, Any]:
+    def length_settings(self) -> dict[str, object]:
         """All that decides the media's tokens, by the names that users know."""
         family = type(self)
         # A user's class counts with its code, so that editing it measures the lengths again.
@@ -81,14 +86,15 @@ class ModelFamily:
         raise NotImplementedError
 
     def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
-        """Which ids `Expansion.repeats` are for."""
+        """Which of the ids are the placeholder tokens that `Expansion.repeats` counts."""
         raise NotImplementedError
 
-    def decode(self, media: list[MediaItem], context: str) -> Any:
+    def decode(self, media: list[MediaItem], context: str) -> object:
+        """One sample's media, decoded into whatever form `collate` takes."""
         raise NotImplementedError
 
     def positions(self, ids: np.ndarray, media: list[MediaItem]) -> np.ndarray:
-        """[3, len(ids)], if `has_mrope`."""
+        """The M-RoPE positions, with the shape [3, len(ids)]. It is called only if `has_mrope`."""
         raise NotImplementedError
 
     def collate(self, decoded: list[Any]) -> dict[str, torch.Tensor]:
@@ -99,7 +105,7 @@ class ModelFamily:
         """The processor's other outputs that have a value for each token."""
         return {}
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         """Replace uint8 pixels by the processor's floats, on whichever device they are."""
 
     def resized_size(self, picture: Picture) -> tuple[int, int]:
@@ -147,12 +153,19 @@ class ModelFamily:
     def check_placeholders(self, text: str, media: list[MediaItem]) -> None:
         kinds = list(map(kind_of, media))
         for kind in dict.fromkeys(kinds):
-            if (rendered := text.count(self.placeholders[kind])) != (count := kinds.count(kind)):
+            rendered, count = text.count(self.placeholders[kind]), kinds.count(kind)
+            if rendered != count:
                 raise DataError(
                     "template_refused",
                     f"the template renders {rendered} of the sample's {count} {kind.value}s. "
                     "Move them to a user turn.",
                 )
+
+    def template_needed(self) -> UserError:
+        return UserError(
+            f"{self._name} has no chat template, and only that says which tokens stand around its media. "
+            "Set processor.chat_template, such as to that of the model's instruct version."
+        )
 
     @property
     def _name(self) -> str:

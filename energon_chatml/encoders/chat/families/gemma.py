@@ -1,6 +1,6 @@
 """Gemma 3 and Gemma 4. Their token types tell the model which tokens attend in both directions."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,7 +18,10 @@ from . import processors
 from .audio import AudioFeatures, windows
 from .base import FamilyOptions, kind_of
 from .tensors import PatchTensor, cut_patches, integers
-from .tuned import Decoded, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
+from .tuned import DecodedPixels, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 
 class Gemma3(TunedFamily):
@@ -27,7 +30,7 @@ class Gemma3(TunedFamily):
     processor_names = ("Gemma3Processor",)
     has_image_attention = True
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         images = self.parts[Media.IMAGE]
         if getattr(images, "do_pan_and_scan", False):
@@ -54,14 +57,14 @@ class Gemma3(TunedFamily):
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
         return decode_frames(item, lambda picture: self._tensor.settings.resized(picture, *self._size))
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         _, images = of_type(decoded, Picture)
         return {"pixel_values": self._tensor.collate(images, as_uint8=self.options.as_uint8)}
 
     def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         return {"token_type_ids": self.is_placeholder(ids).astype(np.int64)}
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         self._tensor.finish(tensors)
 
 
@@ -81,7 +84,7 @@ class Gemma4(TunedFamily):
     needs_media_order = False
     audio: AudioFeatures
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         text = (model_config(processor.tokenizer.name_or_path) or {}).get("text_config")
         if text:  # the small models attend one way only
@@ -115,7 +118,7 @@ class Gemma4(TunedFamily):
         size, settings = self._size(item), self._settings[kind_of(item)]
         return decode_frames(item, lambda frame: settings.resized(frame, *size))
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for kind, item_type in ((Media.IMAGE, Picture), (Media.VIDEO, Video)):
             _, frames = of_type(decoded, item_type)
@@ -135,7 +138,7 @@ class Gemma4(TunedFamily):
             types[ids == self.ids_of(token)[0]] = _TOKEN_TYPES[kind]
         return {"mm_token_type_ids": types}
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         for kind, (name, _) in _TENSOR_NAMES.items():
             if (patches := tensors.get(name)) is not None and patches.dtype == torch.uint8:
                 tensors[name] = patches.float().mul_(self.parts[kind].rescale_factor)

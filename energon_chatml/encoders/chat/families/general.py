@@ -6,7 +6,7 @@ anything is decoded, it is first called on media of the same shapes that hold no
 
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -26,18 +26,29 @@ from .audio import clip_too_long
 from .base import Expansion, FamilyOptions, ModelFamily, kind_of
 from .tensors import concatenate_padded
 
+if TYPE_CHECKING:
+    from transformers import BatchFeature, ProcessorMixin
+
 _CACHED_SHAPES = 4096
 # Some processors work these out from a frame rate of their own, and ignore the frames' times.
 _SECONDS_PER_GRID = ("video_second_per_grid", "second_per_grid_ts")
 
+#: For each of a sample's media, the numbers that decide its tokens. See `_shape`.
+Shapes = tuple[tuple[float, ...], ...]
+
 
 class GeneralFamily(ModelFamily):
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
+        if not template.has_chats:
+            raise self.template_needed()
+        #: It stands between the runs of placeholders in a prompt, so that their expansions can be told apart.
         self._separator = processor.tokenizer.eos_token
-        self._expansions: dict[Any, str] = {}
-        self._patch_counts: dict[Any, list[int]] = {}
+        self._expansions: dict[tuple[str, Shapes], str] = {}
+        self._patch_counts: dict[Shapes, list[int]] = {}
+        #: The processor's media tensors, each without any rows.
         self._empty: dict[str, torch.Tensor] = {}
+        #: For each of its outputs with a value for every token, the values that aren't 0, by token id.
         self._token_types: dict[str, dict[int, int]] = {}
         self._takes_meta_tensors = True
         tower = (model_config(processor.tokenizer.name_or_path) or {}).get("vision_config") or {}
@@ -62,7 +73,7 @@ class GeneralFamily(ModelFamily):
             processor, processors.configured_parts(processor, self.placeholders)
         )
 
-    def length_settings(self) -> dict[str, Any]:
+    def length_settings(self) -> dict[str, object]:
         return {**super().length_settings(), **self._settings}
 
     def patch_counts(self, media: list[MediaItem]) -> list[int]:
@@ -93,7 +104,7 @@ class GeneralFamily(ModelFamily):
             output[name] = [frames * item.frame_seconds for item in media if isinstance(item, Video)]
         return {name: torch.as_tensor(value) for name, value in output.items() if name in self._empty}
 
-    def collate(self, decoded: list[Any]) -> dict[str, torch.Tensor]:
+    def collate(self, decoded: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         videos = [sample[name] for sample in decoded for name in sample if "video" in name]
         if len(frame_counts := {video.shape[1] for video in videos if video.ndim == 5}) > 1:
             raise UserError(
@@ -112,9 +123,11 @@ class GeneralFamily(ModelFamily):
         }
 
     def _prompt(self, text: str) -> str:
+        """What the processor is given in place of `text`: only its runs of media tokens."""
         return "".join(self._separator + run for run in self._runs.findall(text))
 
     def _expanded(self, prompt: str, media: list[MediaItem]) -> str:
+        """The prompt as the processor expands it for blank media of the same shapes."""
         shapes = tuple(map(_shape, media))
         if (prompt, shapes) not in self._expansions:
             if len(self._expansions) == _CACHED_SHAPES:
@@ -129,8 +142,8 @@ class GeneralFamily(ModelFamily):
             self._patch_counts[shapes] = self._count_patches(output)
         return self._expansions[prompt, shapes]
 
-    def _count_patches(self, output: Any) -> list[int]:
-        """From the grids where there are any, and otherwise from the shape of the pixels."""
+    def _count_patches(self, output: "BatchFeature") -> list[int]:
+        """The patches of each image or frame, from the grids if there are any, or else from the pixels."""
         counts: list[int] = []
         for grids, pixels in (("image_grid_thw", "pixel_values"), ("video_grid_thw", "pixel_values_videos")):
             shape: tuple[int, ...] = getattr(output.get(pixels), "shape", ())
@@ -142,7 +155,7 @@ class GeneralFamily(ModelFamily):
                 counts += [shape[-2]] * math.prod(shape[:-2])
         return counts
 
-    def _text_of(self, output: Any) -> str:
+    def _text_of(self, output: "BatchFeature") -> str:
         ids = output["input_ids"][0].tolist()
         return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
@@ -154,18 +167,13 @@ class GeneralFamily(ModelFamily):
             whole, double = (
                 self._expanded(self._prompts[Media.AUDIO], [_silence(n * seconds)]) for n in (1, 2)
             )
-        except DataError:  # it says so itself
+        except DataError:  # the processor refuses a long clip, so none is cut silently
             return math.inf
         return seconds if whole == double else math.inf
 
     def _learn_from_probe(self, kind: Media, template: ChatTemplate) -> None:
-        picture = Picture.open(np.zeros((96, 128, 3), np.uint8))
-        item: MediaItem = {
-            Media.IMAGE: picture,
-            Media.VIDEO: Video([picture] * 4, [0, 0.5, 1, 1.5]),
-            Media.AUDIO: _silence(1),
-        }[kind]  # type: ignore[assignment]
-        name, prompt = self._name, self._prompts[kind]
+        """Call the processor on one made-up item, to learn which tensors it gives."""
+        item, name, prompt = _made_up(kind), self._name, self._prompts[kind]
         try:
             content = processors.content_of(self.processor, item)
             output = processors.call_processor(self.processor, prompt, [item], [content])
@@ -199,12 +207,19 @@ class GeneralFamily(ModelFamily):
         self._patch_counts.clear()
 
 
+def _made_up(kind: Media) -> MediaItem:
+    if kind is Media.AUDIO:
+        return _silence(1)
+    picture = Picture.open(np.zeros((96, 128, 3), np.uint8))
+    return picture if kind is Media.IMAGE else Video([picture] * 4, [0, 0.5, 1, 1.5])
+
+
 def _silence(seconds: float) -> Recording:
     samples = round(16000 * seconds)
     return Recording(np.zeros((samples, 1), np.float32), 16000, samples)
 
 
-def _shape(item: MediaItem) -> tuple[Any, ...]:
+def _shape(item: MediaItem) -> tuple[float, ...]:
     if isinstance(item, Video):
         return *_shape(item.frames[0]), *item.timestamps_seconds
     return (item.height, item.width) if isinstance(item, Picture) else (item.seconds,)

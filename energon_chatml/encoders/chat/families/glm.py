@@ -1,7 +1,7 @@
 """GLM-4.1V to GLM-4.6V, GLM-OCR and GLM-5. A video is a series of images, each followed by its time."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ from ..example import Video
 from ..templates.template import ChatTemplate
 from . import processors
 from .base import FamilyOptions
-from .grids import Fit, GridFamily, Size
+from .grids import Fit, GridFamily, HeightWidth
 from .tensors import integers
-from .tuned import Decoded, MediaTokens
+from .tuned import DecodedPixels, MediaTokens
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 
 class Glm4V(GridFamily):
@@ -24,7 +27,7 @@ class Glm4V(GridFamily):
     #: tower treats the two alike, so in such a batch each step of a video is given as an image.
     gives_videos_as_images = True
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._smart_resize = processors.function_beside(self.parts[Media.IMAGE], "smart_resize")
         images, videos = self.parts[Media.IMAGE], self.parts[Media.VIDEO]
@@ -36,18 +39,18 @@ class Glm4V(GridFamily):
         size = self.parts[kind].size
         return size["shortest_edge"], size["longest_edge"]
 
-    def fit_frames(self, size: Size, frames: int, least: int, most: int) -> Fit:
+    def fit_frames(self, size: HeightWidth, frames: int, least: int, most: int) -> Fit:
         resized = self._smart_resize(frames, *size, self.step_frames, self.patch * self.merge, least, most)
         return Fit(resized, resized)
 
     def write_time(self, seconds: float) -> str:
         return str(int(seconds))
 
-    def fit_image(self, size: Size, budget: PixelBudget) -> Fit:
+    def fit_image(self, size: HeightWidth, budget: PixelBudget) -> Fit:
         for_step = PixelBudget(*(pixels and pixels * self.step_frames for pixels in budget))
         return self.fit_frames(size, self.step_frames, *for_step.within(*self.pixel_range(Media.IMAGE)))
 
-    def fit_video(self, size: Size, frames: int) -> Fit:
+    def fit_video(self, size: HeightWidth, frames: int) -> Fit:
         return self.fit_frames(size, frames, *self.pixel_range(Media.VIDEO))
 
     def feature_tokens(self) -> list[str]:
@@ -58,7 +61,7 @@ class Glm4V(GridFamily):
         times = video.timestamps_seconds[:: self.step_frames]
         return self.stepwise_tokens(video, "".join(image + self.write_time(seconds) for seconds in times))
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         if not self.gives_videos_as_images or len({type(item) for item, _ in decoded}) < 2:
             return super().collate_pixels(decoded)
         frames: list[np.ndarray] = []
@@ -93,13 +96,15 @@ class Glm5(Glm46V):
     """It keeps an image's proportions and pads it, and its positions are plain."""
 
     processor_names = ("Glm5NextProcessor",)
-    has_mrope = needs_media_order = gives_videos_as_images = False
+    has_mrope = False
+    needs_media_order = False
+    gives_videos_as_images = False
 
     def pixel_range(self, kind: Media) -> tuple[int, int]:
         part, pixels = self.parts[kind], self._pixels_in_token
         return part.min_image_tokens * pixels, part.max_image_tokens * pixels
 
-    def fit_frames(self, size: Size, frames: int, least: int, most: int) -> Fit:
+    def fit_frames(self, size: HeightWidth, frames: int, least: int, most: int) -> Fit:
         tokens = (max(1, pixels // self._pixels_in_token) for pixels in (least, most))
         padded = self._smart_resize(frames, *size, self.step_frames, self._side_step, *tokens)
         scale = min(padded[0] / size[0], padded[1] / size[1])

@@ -1,6 +1,7 @@
 """What Qwen, GLM and Kimi share: an image of any size becomes a grid of patches."""
 
-from typing import Any, NamedTuple
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,22 +15,35 @@ from ..templates.template import ChatTemplate
 from .base import FamilyOptions
 from .mrope import GridBlock
 from .tensors import PatchTensor, integers
-from .tuned import Decoded, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
+from .tuned import (
+    DecodedPixels,
+    MediaTokens,
+    TunedFamily,
+    decode_frames,
+    frames_of,
+    in_whole_steps,
+    of_type,
+    unfit,
+)
 
-Size = tuple[int, int]  # height and width
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
+HeightWidth = tuple[int, int]
 Grid = tuple[int, int, int]  # patches along time, height and width
 
 
 class Fit(NamedTuple):
-    resized: Size
+    resized: HeightWidth
     #: The size after padding with black, below and to the right.
-    padded: Size
+    padded: HeightWidth
 
 
 class GridFamily(TunedFamily):
     budget_fields: tuple[str, ...] = ("min_pixels", "max_pixels")
+    needs_template = True
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         images = self.parts[Media.IMAGE]
         self.patch, self.merge = images.patch_size, images.merge_size
@@ -44,11 +58,11 @@ class GridFamily(TunedFamily):
             if kind in self.parts
         }
 
-    def fit_image(self, size: Size, budget: PixelBudget) -> Fit:
+    def fit_image(self, size: HeightWidth, budget: PixelBudget) -> Fit:
         """The size rule of images. It raises ValueError for a size that the model can't take."""
         raise NotImplementedError
 
-    def fit_video(self, size: Size, frames: int) -> Fit:
+    def fit_video(self, size: HeightWidth, frames: int) -> Fit:
         raise NotImplementedError
 
     def patch_tensor(self, name: str, kind: Media, settings: PixelSettings) -> PatchTensor:
@@ -80,7 +94,8 @@ class GridFamily(TunedFamily):
     def grids(self, item: Picture | Video) -> list[Grid]:
         """The item's rows in the batch's tensor of grids."""
         height, width = self.fit(item).padded
-        return [(-(-len(frames_of(item)) // self.step_frames), height // self.patch, width // self.patch)]
+        steps = math.ceil(len(frames_of(item)) / self.step_frames)
+        return [(steps, height // self.patch, width // self.patch)]
 
     def token_grid(self, item: Picture | Video) -> Grid:
         steps, rows, columns = self.grids(item)[0]
@@ -90,7 +105,7 @@ class GridFamily(TunedFamily):
         return self.stepwise_tokens(picture, self.processor.image_token)
 
     def stepwise_tokens(self, item: Picture | Video, text: str) -> MediaTokens:
-        """For an item in whose `text` each step is a run of tokens, with positions of its own."""
+        """The tokens of an item whose `text` has a placeholder for each step. Each step is its own block."""
         steps, rows, columns = self.token_grid(item)
         patches = rows * columns * self.merge**2
         return MediaTokens(
@@ -104,9 +119,9 @@ class GridFamily(TunedFamily):
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
         fit, tensor = self.fit(item), self.tensors[Video if isinstance(item, Video) else Picture]
         frames = decode_frames(item, lambda frame: _padded(tensor.settings.resized(frame, *fit.resized), fit))
-        return frames + frames[-1:] * (-len(frames) % tensor.frames)
+        return in_whole_steps(frames, tensor.frames)
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         tensors = {}
         for item_type, tensor in self.tensors.items():
             items, frames = of_type(decoded, item_type)
@@ -115,7 +130,7 @@ class GridFamily(TunedFamily):
             tensors[grids] = integers([grid for item in items for grid in self.grids(item)], 3)
         return tensors
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         for tensor in self.tensors.values():
             tensor.finish(tensors)
 

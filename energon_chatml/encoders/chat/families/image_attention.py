@@ -6,11 +6,14 @@ text that lies where those blocks are sees the tokens that it is to predict. No 
 of carrying dense masks, so the model is given a hook that builds them on its device.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ....errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 #: For each model type, the name of its token types, and whether its full-attention layers use them too.
 _MODELS = {"gemma3": ("token_type_ids", True), "gemma4": ("mm_token_type_ids", False)}
@@ -36,8 +39,8 @@ def separate_image_attention(model: torch.nn.Module) -> None:
 
 
 def _add_masks(
-    module: Any, args: tuple[Any, ...], inputs: dict[str, Any]
-) -> tuple[Any, dict[str, Any]] | None:
+    module: "PreTrainedModel", args: tuple[object, ...], inputs: dict[str, torch.Tensor]
+) -> tuple[tuple[object, ...], dict[str, object]] | None:
     name, is_in_full_layers = _MODELS[module.config.model_type]
     text = module.config.get_text_config()
     types, positions = inputs.get(name), inputs.get("position_ids")

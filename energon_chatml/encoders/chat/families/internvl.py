@@ -1,6 +1,6 @@
 """InternVL. An image becomes square tiles and a thumbnail, and a frame of a video becomes one tile."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,7 +14,10 @@ from ..templates.template import ChatTemplate
 from . import processors
 from .base import FamilyOptions
 from .tensors import PatchTensor
-from .tuned import Decoded, MediaTokens, TunedFamily, decode_frames
+from .tuned import DecodedPixels, MediaTokens, TunedFamily, decode_frames
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, ProcessorMixin
 
 _PATCHES_IN_TOKEN = 4
 
@@ -23,7 +26,7 @@ class InternVL(TunedFamily):
     processor_names = ("InternVLProcessor",)
     budget_fields = ("min_pixels", "max_pixels")
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         images = self.parts[Media.IMAGE]
         self._tile = _tile_of(images)
@@ -73,11 +76,11 @@ class InternVL(TunedFamily):
         size = self.resized_size(item)[::-1]
         return self._settings.resized_to_each(item, [size] if size == self._tile else [size, self._tile])
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         frames = [frame for _, frames in decoded for frame in frames]
         return {"pixel_values": self._tensor.collate(frames, as_uint8=self.options.as_uint8)}
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         self._tensor.finish(tensors)
 
     def check_pixel_budget(self, budget: PixelBudget) -> None:
@@ -94,5 +97,5 @@ class InternVL(TunedFamily):
         return f"<ref>{name}</ref>"
 
 
-def _tile_of(part: Any) -> tuple[int, int]:
+def _tile_of(part: "BaseImageProcessor") -> tuple[int, int]:
     return part.size["height"], part.size["width"]

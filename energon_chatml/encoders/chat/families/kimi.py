@@ -1,7 +1,7 @@
 """Kimi K2.5. Images are padded to whole tokens, and a few frames of a video are pooled into one run."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ....conversation import Media
 from ....media.images import Picture, PixelBudget
@@ -10,9 +10,12 @@ from ..example import Video
 from ..templates.template import ChatTemplate
 from . import processors
 from .base import FamilyOptions
-from .grids import Fit, Grid, GridFamily, Size
+from .grids import Fit, Grid, GridFamily, HeightWidth
 from .tensors import PatchTensor
 from .tuned import MediaTokens, frames_of
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 
 class KimiK25(GridFamily):
@@ -21,7 +24,7 @@ class KimiK25(GridFamily):
     budget_fields = ("max_pixels",)  # it never enlarges an image
     needs_media_order = False
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._navit_resize = processors.function_beside(self.parts[Media.IMAGE], "navit_resize")
 
@@ -29,10 +32,10 @@ class KimiK25(GridFamily):
         size = self.patch, self.patch
         return PatchTensor(name=name, settings=settings, size=size, row_shape=(3, *size))
 
-    def fit_image(self, size: Size, budget: PixelBudget) -> Fit:
+    def fit_image(self, size: HeightWidth, budget: PixelBudget) -> Fit:
         return self._fit(size, Media.IMAGE, budget.max_pixels and max(1, budget.max_pixels // self.patch**2))
 
-    def fit_video(self, size: Size, frames: int) -> Fit:
+    def fit_video(self, size: HeightWidth, frames: int) -> Fit:
         return self._fit(size, Media.VIDEO)
 
     def grids(self, item: Picture | Video) -> list[Grid]:
@@ -50,7 +53,7 @@ class KimiK25(GridFamily):
             [frames * rows * columns for frames, rows, columns in grids],
         )
 
-    def _fit(self, size: Size, kind: Media, patches: int | None = None) -> Fit:
+    def _fit(self, size: HeightWidth, kind: Media, patches: int | None = None) -> Fit:
         part = self.parts[kind]
         most = patches or part.max_patches
         return Fit(*self._navit_resize(*size, self.patch, self.merge, most, part.size["max_height"]))

@@ -1,7 +1,7 @@
 """Nemotron Omni. Its processor resizes in floats, so uint8 pixels travel at their stored size."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +19,22 @@ from .audio import AudioFeatures
 from .base import FamilyOptions
 from .float_resize import normalized_and_resized
 from .tensors import integers
-from .tuned import Decoded, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
+from .tuned import (
+    DecodedPixels,
+    MediaTokens,
+    TunedFamily,
+    decode_frames,
+    frames_of,
+    in_whole_steps,
+    of_type,
+    unfit,
+)
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 #: For each frame, its stored height and width and those that it is resized to.
-Sizes = list[list[int]]
+FrameSizes = list[list[int]]
 
 _NAMES = {Media.IMAGE: "pixel_values", Media.VIDEO: "pixel_values_videos"}
 
@@ -33,7 +45,7 @@ class NemotronOmni(TunedFamily):
     needs_media_order = False
     audio: AudioFeatures
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         images, videos = self.parts[Media.IMAGE], self.parts[Media.VIDEO]
         self._patch, self._merge = images.patch_size, round(1 / images.downsample_ratio)
@@ -82,9 +94,9 @@ class NemotronOmni(TunedFamily):
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
         size = self._size(item) if self.options.reduces_jpegs else None
         frames = decode_frames(item, lambda frame: decoded_for(frame, size))
-        return frames + frames[-1:] * (-len(frames) % self._step_frames if isinstance(item, Video) else 0)
+        return in_whole_steps(frames, self._step_frames) if isinstance(item, Video) else frames
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         images, _ = of_type(decoded, Picture)
         tensors = {"image_grid_hw": integers([self._grid(image) for image in images], 2)}
         for kind, item_type in ((Media.IMAGE, Picture), (Media.VIDEO, Video)):
@@ -104,7 +116,7 @@ class NemotronOmni(TunedFamily):
                 tensors[name] = outbound(out)
         return tensors
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         for kind, name in _NAMES.items():
             if f"{name}_sizes" in tensors:
                 sizes = tensors.pop(f"{name}_sizes").tolist()
@@ -114,15 +126,16 @@ class NemotronOmni(TunedFamily):
                 tensors[name] = tensors[name].new_empty(self._float_shape(kind, sizes), dtype=torch.float32)
                 self._fill(tensors[name], kind, frames, sizes)
 
-    def _float_shape(self, kind: Media, sizes: list[Sizes]) -> tuple[int, ...]:
+    def _float_shape(self, kind: Media, sizes: list[FrameSizes]) -> tuple[int, ...]:
         if kind is Media.IMAGE:
-            return sum(
-                height * width for [(_, _, height, width)] in sizes
-            ) // self._patch**2, 3 * self._patch**2
+            pixels = sum(height * width for [(_, _, height, width)] in sizes)
+            return pixels // self._patch**2, 3 * self._patch**2
         frames, height, width = (len(sizes[0]), *sizes[0][0][2:]) if sizes else (0, 0, 0)
         return len(sizes), frames // self._step_frames, 3 * self._step_frames, height, width
 
-    def _fill(self, out: torch.Tensor, kind: Media, frames: list[torch.Tensor], sizes: list[Sizes]) -> None:
+    def _fill(
+        self, out: torch.Tensor, kind: Media, frames: list[torch.Tensor], sizes: list[FrameSizes]
+    ) -> None:
         targets = [(height, width) for item in sizes for _, _, height, width in item]
         pieces = out.view(-1).split([3 * height * width for height, width in targets])
         for frame, size, piece in zip(frames, targets, pieces, strict=True):
@@ -138,9 +151,8 @@ class NemotronOmni(TunedFamily):
 
     def _grid(self, item: Picture | Video) -> tuple[int, int]:
         picture = frames_of(item)[0]
-        budget = PixelBudget(
-            *(pixels and max(1, pixels // self._patch**2) for pixels in picture.budget or ())
-        )
+        in_patches = (pixels and max(1, pixels // self._patch**2) for pixels in picture.budget or ())
+        budget = PixelBudget(*in_patches)
         least, most = self._patch_range
         if isinstance(item, Video):
             columns, rows = self.parts[Media.VIDEO]._compute_target_patches(picture.height, picture.width)
@@ -159,7 +171,7 @@ class NemotronOmni(TunedFamily):
         return rows, columns
 
 
-def _require_one_shape(videos: list[Sizes]) -> None:
+def _require_one_shape(videos: list[FrameSizes]) -> None:
     if len(shapes := {(len(frames), *frames[0][2:]) for frames in videos}) > 1:
         raise UserError(
             f"A batch has videos whose frames, height and width are {sorted(shapes)}, but this model stacks "

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,8 +16,14 @@ from ....media.audio import Recording
 from ....media.images import Picture
 from ....media.nested import map_items
 from ..example import MediaItem, Video
-from ..templates.probing import ASK, REPLY
+from ..templates.probes import ASK, REPLY
 from ..templates.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, BatchFeature, ProcessorMixin, SequenceFeatureExtractor
+
+#: An image, a video or a clip in a form that processors take.
+Content = Image.Image | list[Image.Image] | np.ndarray | torch.Tensor
 
 _PART_NAMES = {Media.IMAGE: "image_processor", Media.VIDEO: "video_processor"}
 _BUDGET_SETTINGS = frozenset(
@@ -27,14 +33,14 @@ _BUDGET_SETTINGS = frozenset(
 
 
 def call_processor(
-    processor: Any, prompt: str, media: list[MediaItem], contents: list[Any], **extra: Any
-) -> Any:
+    processor: "ProcessorMixin", prompt: str, media: list[MediaItem], contents: list[Content], **extra: object
+) -> "BatchFeature":
     """`contents` has the pixels or the waveform of each item."""
 
-    def of_type(item_type: type) -> list[Any]:
+    def of_type(item_type: type) -> list[Content]:
         return [content for item, content in zip(media, contents, strict=True) if isinstance(item, item_type)]
 
-    inputs: dict[str, Any] = {}
+    inputs: dict[str, object] = {}
     if images := of_type(Picture):
         inputs.update(images=[images])
     if videos := of_type(Video):
@@ -48,43 +54,49 @@ def call_processor(
         raise DataError("processor_refused", f"the processor refuses the media ({error}).") from error
 
 
-def content_of(processor: Any, item: MediaItem) -> Any:
+def content_of(processor: "ProcessorMixin", item: MediaItem) -> Content:
     """An item, decoded into what processors take."""
     if isinstance(item, Picture):
         return Image.fromarray(item.pixels())
     if isinstance(item, Video):
         size = item.frames[0].width, item.frames[0].height
-        return map_items(lambda frame: content_of(processor, frame).resize(size), item.frames, "frame")
-    waveform, blank = item.mono(sampling_rate_of(processor)), blank_of(processor, item)
-    blank[: len(waveform)] = waveform[: len(blank)]  # the resampler may round the other way
-    return blank
+        return map_items(lambda frame: Image.fromarray(frame.pixels()).resize(size), item.frames, "frame")
+    return waveform_of(processor, item)
 
 
-def blank_of(processor: Any, item: MediaItem, *, shape_only: bool = False) -> Any:
+def waveform_of(processor: "ProcessorMixin", recording: Recording) -> np.ndarray:
+    """The clip with exactly the length that was measured. The resampler may round the other way."""
+    samples = recording.mono(sampling_rate_of(processor))
+    waveform = np.zeros(waveform_length(processor, recording), np.float32)
+    waveform[: len(samples)] = samples[: len(waveform)]
+    return waveform
+
+
+def blank_of(processor: "ProcessorMixin", item: MediaItem, *, shape_only: bool = False) -> Content:
     """Empty content of an item's size. With `shape_only`, pictures are tensors that hold no values."""
     if isinstance(item, Recording):
         return np.zeros(waveform_length(processor, item), np.float32)
-    if isinstance(item, Video):
-        frame = blank_of(processor, item.frames[0], shape_only=shape_only)
-        return frame.expand(len(item.frames), -1, -1, -1) if shape_only else [frame] * len(item.frames)
+    picture = item.frames[0] if isinstance(item, Video) else item
     if shape_only:
-        return torch.empty(3, item.height, item.width, dtype=torch.uint8, device="meta")
-    return Image.new("RGB", (item.width, item.height))
+        tensor = torch.empty(3, picture.height, picture.width, dtype=torch.uint8, device="meta")
+        return tensor.expand(len(item.frames), -1, -1, -1) if isinstance(item, Video) else tensor
+    image = Image.new("RGB", (picture.width, picture.height))
+    return [image] * len(item.frames) if isinstance(item, Video) else image
 
 
-def extractor_of(processor: Any) -> Any:
+def extractor_of(processor: "ProcessorMixin") -> "SequenceFeatureExtractor | None":
     return getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", None)
 
 
-def sampling_rate_of(processor: Any) -> int:
+def sampling_rate_of(processor: "ProcessorMixin") -> int:
     return getattr(extractor_of(processor), "sampling_rate", 16000)
 
 
-def waveform_length(processor: Any, recording: Recording) -> int:
+def waveform_length(processor: "ProcessorMixin", recording: Recording) -> int:
     return round(recording.seconds * sampling_rate_of(processor))
 
 
-def configured_part(processor: Any, kind: Media, placeholder: str) -> Any:
+def configured_part(processor: "ProcessorMixin", kind: Media, placeholder: str) -> "BaseImageProcessor":
     """A copy of the image or video processor, with the arguments that the whole processor passes it.
 
     Those override its own settings: InternVL turns tiling on in this way, and Qwen-Omni sets the size of
@@ -92,9 +104,9 @@ def configured_part(processor: Any, kind: Media, placeholder: str) -> Any:
     """
     part = copy.copy(getattr(processor, _PART_NAMES[kind]))
 
-    def record(_: Any, *args: Any, **kwargs: Any) -> None:
+    def record(_: object, *args: object, **kwargs: object) -> None:
         vars(part).update((name, value) for name, value in kwargs.items() if name in known)
-        raise InterruptedError
+        raise InterruptedError  # the arguments are all that we wanted of this call
 
     known = {*part.to_dict(), *_BUDGET_SETTINGS, "crop_to_patches", "do_pan_and_scan"}
     watched, watcher = copy.copy(processor), copy.copy(part)
@@ -107,7 +119,9 @@ def configured_part(processor: Any, kind: Media, placeholder: str) -> Any:
     return part
 
 
-def configured_parts(processor: Any, placeholders: dict[Media, str]) -> dict[Media, Any]:
+def configured_parts(
+    processor: "ProcessorMixin", placeholders: dict[Media, str]
+) -> dict[Media, "BaseImageProcessor"]:
     return {
         kind: configured_part(processor, kind, placeholders[kind])
         for kind, name in _PART_NAMES.items()
@@ -115,7 +129,7 @@ def configured_parts(processor: Any, placeholders: dict[Media, str]) -> dict[Med
     }
 
 
-def describe(processor: Any, parts: dict[Media, Any]) -> dict[str, Any]:
+def describe(processor: "ProcessorMixin", parts: dict[Media, "BaseImageProcessor"]) -> dict[str, object]:
     """A processor's settings, with those of the pixel budget apart, so that an error can name it."""
     settings, budget = processor.to_dict(), {}
     for kind, part in parts.items():
@@ -124,7 +138,7 @@ def describe(processor: Any, parts: dict[Media, Any]) -> dict[str, Any]:
     return {"pixel budget": budget, "processor": settings}
 
 
-def function_beside(part: Any, name: str) -> Callable[..., Any]:
+def function_beside(part: "BaseImageProcessor", name: str) -> Callable[..., Any]:
     """A function from the module of a processor's class, or of a class that it derives from."""
     for base in type(part).__mro__:
         if function := vars(sys.modules[base.__module__]).get(name):
@@ -153,7 +167,7 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _metadata(video: Video) -> dict[str, Any]:
+def _metadata(video: Video) -> dict[str, object]:
     """Processors take times as frame numbers and a rate. At 1,000 frames a second those are exact."""
     duration = len(video.frames) * video.frame_seconds
     return {

@@ -1,8 +1,9 @@
 """Qwen2.5-Omni and Qwen3-Omni: Qwen2-VL's pixels, with audio, and videos interleaved with their sound."""
 
 import itertools
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from .mrope import Block, GridBlock
 from .qwen_vl import Qwen
 from .tuned import MediaTokens
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 
 class QwenOmni(Qwen):
     """An audio token takes one position on the time axis, so sound and frames share one clock."""
@@ -28,7 +32,7 @@ class QwenOmni(Qwen):
     audio: AudioFeatures
     default_positions_per_second: float
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         # The processor orders the tokens by its rate, and the model gives them positions by its own.
         self._order_rate = getattr(processor, "position_id_per_seconds", self.default_positions_per_second)
@@ -70,14 +74,14 @@ class QwenOmni(Qwen):
         seconds = np.arange(steps, dtype=np.float32) * np.float32(self.step_seconds(video))
         return (seconds * np.float32(self._position_rate)).astype(self.position_dtype)
 
-    def length_settings(self) -> dict[str, Any]:
+    def length_settings(self) -> dict[str, object]:
         return {**super().length_settings(), "position_id_per_seconds": self._order_rate}
 
-    def probe_call(self, item: MediaItem) -> tuple[str, dict[str, Any]]:
+    def probe_call(self, item: MediaItem) -> tuple[str, dict[str, object]]:
         if not isinstance(item, Video):
             return super().probe_call(item)
         processor = self.processor
-        arguments: dict[str, Any] = {"fps": 1 / item.frame_seconds}
+        arguments: dict[str, object] = {"fps": 1 / item.frame_seconds}
         if item.soundtrack:
             arguments["audio"] = [processors.content_of(processor, item.soundtrack)]
             if hasattr(processor, "load_audio_from_video"):
@@ -109,7 +113,7 @@ class Qwen25Omni(QwenOmni):
     processor_names = ("Qwen2_5OmniProcessor",)
     default_positions_per_second = 25
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._chunk_seconds = getattr(processor, "seconds_per_chunk", 2.0)
         self.audio = FullLengthWhisperFeatures(
@@ -144,7 +148,7 @@ class Qwen3Omni(QwenOmni):
     default_positions_per_second = 13
     position_dtype = np.float32
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._window = 2 * getattr(processor, "n_window", 50)
         self.audio = AudioFeatures(
@@ -152,13 +156,13 @@ class Qwen3Omni(QwenOmni):
         )
 
     def feature_frames(self, lengths: list[int]) -> list[int]:
-        """Clips are padded to the longest, which alone loses a last, partial frame."""
+        """The extractor drops a last, partial frame. Shorter clips keep theirs, because they are padded."""
         most = max(lengths, default=0) // self.processor.feature_extractor.hop_length
         return [min(frames, most) for frames in super().feature_frames(lengths)]
 
     def audio_counts(self, frames: int) -> tuple[int, list[int]]:
         whole, rest = divmod(frames, self._window)
-        tokens = 13 * whole + -(-rest // 8)
+        tokens = 13 * whole + math.ceil(rest / 8)  # a whole window of 100 frames is halved three times
         return tokens, windows(tokens, 8 * 13)
 
     def interleave(self, video_times: np.ndarray, audio_times: np.ndarray, rate: float) -> np.ndarray:

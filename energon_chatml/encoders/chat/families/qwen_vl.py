@@ -1,6 +1,6 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL. Qwen3.5 and later use Qwen3-VL's processor."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,9 +13,12 @@ from ..example import MediaItem, Video
 from ..templates.template import ChatTemplate
 from . import processors
 from .base import Expansion, FamilyOptions, scaled_coordinates
-from .grids import Fit, GridFamily, Size
+from .grids import Fit, GridFamily, HeightWidth
 from .mrope import GridBlock
-from .tuned import Decoded, MediaTokens, of_type
+from .tuned import DecodedPixels, MediaTokens, of_type
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 _CACHED_VIDEO_SIZES = 4096
 
@@ -27,17 +30,17 @@ class Qwen(GridFamily):
     #: The tensor that holds the time between the steps of each video, if the model takes one.
     step_seconds_name: str | None = None
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         self._smart_resize = processors.function_beside(self.parts[Media.IMAGE], "smart_resize")
         self._pixel_range = self._find_pixel_range()
-        self._video_sizes: dict[tuple[Size, int], Size] = {}
+        self._video_sizes: dict[tuple[HeightWidth, int], HeightWidth] = {}
 
-    def fit_image(self, size: Size, budget: PixelBudget) -> Fit:
+    def fit_image(self, size: HeightWidth, budget: PixelBudget) -> Fit:
         resized = self._smart_resize(*size, self.patch * self.merge, *budget.within(*self._pixel_range))
         return Fit(resized, resized)
 
-    def fit_video(self, size: Size, frames: int) -> Fit:
+    def fit_video(self, size: HeightWidth, frames: int) -> Fit:
         """The pixel budget of videos varies between releases, so the processor is asked, without pixels."""
         if (size, frames) not in self._video_sizes:
             if len(self._video_sizes) == _CACHED_VIDEO_SIZES:
@@ -63,7 +66,7 @@ class Qwen(GridFamily):
         block = GridBlock(rows, columns, self.step_times(video, steps))
         return tokens._replace(runs=[sum(tokens.runs)], blocks=[block])
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         tensors = super().collate_pixels(decoded)
         if self.step_seconds_name:
             seconds = [self.step_seconds(video) for video in of_type(decoded, Video)[0]]
@@ -92,7 +95,7 @@ class Qwen(GridFamily):
                 return by_size
         return by_attributes
 
-    def _size_of(self, grids: Any) -> Size:
+    def _size_of(self, grids: torch.Tensor) -> HeightWidth:
         return int(grids[0][1]) * self.patch, int(grids[0][2]) * self.patch
 
 
@@ -112,7 +115,7 @@ class Qwen25VL(QwenVL):
     processor_names = ("Qwen2_5_VLProcessor",)
     step_seconds_name = "second_per_grid_ts"
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         tower = (model_config(processor.tokenizer.name_or_path) or {}).get("vision_config", {})
         self._tokens_per_second = options.tokens_per_second or tower.get("tokens_per_second", 2)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ....errors import UserError
 from ..templates.template import ChatTemplate
@@ -19,6 +19,9 @@ from .qwen_vl import Qwen3VL, Qwen25VL, QwenVL
 from .tuned import TunedFamily
 from .verification import find_difference
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 FAMILIES: tuple[type[TunedFamily], ...] = (
     *(QwenVL, Qwen25VL, Qwen3VL, Qwen25Omni, Qwen3Omni),
     *(Glm4V, Glm46V, Glm5),
@@ -30,10 +33,13 @@ _logger = logging.getLogger("energon_chatml")
 
 
 def find_family(
-    processor: Any, template: ChatTemplate, *, family: type[ModelFamily] | None = None, **settings: Any
+    processor: "ProcessorMixin",
+    template: ChatTemplate,
+    options: FamilyOptions,
+    family: type[ModelFamily] | None = None,
 ) -> ModelFamily:
-    """The family for `processor`, or the user's own `family`. `settings` are those of `FamilyOptions`."""
-    options, name = FamilyOptions(**settings), type(processor).__name__
+    """The user's own `family`, or else a fast one that gives the processor's results, or else the general."""
+    name = type(processor).__name__
     if family:
         return _users_family(family, processor, template, options)
     reason = "no fast path knows it"
@@ -59,23 +65,23 @@ def find_family(
     return general
 
 
-def media_tokens(processor: Any) -> set[str]:
+def media_tokens(processor: "ProcessorMixin") -> set[str]:
     """The tokens with which a processor marks media, whatever their spelling."""
     tuned = _registered(processor)
     named = (value for name, value in vars(processor).items() if _MEDIA_TOKEN_ATTRIBUTE.fullmatch(name))
     return {token for token in named if isinstance(token, str)} | set(tuned.marker_tokens if tuned else ())
 
 
-def _registered(processor: Any) -> type[TunedFamily] | None:
+def _registered(processor: "ProcessorMixin") -> type[TunedFamily] | None:
     """The family of the processor's class, or of the nearest class that it derives from."""
     names = (base.__name__ for base in type(processor).__mro__)
     return next((family for name in names for family in FAMILIES if name in family.processor_names), None)
 
 
 def _users_family(
-    family: type[ModelFamily], processor: Any, template: ChatTemplate, options: FamilyOptions
+    family: type[ModelFamily], processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions
 ) -> ModelFamily:
-    """It may depart from the processor on purpose, so a difference is only reported."""
+    """A user's family may depart from the processor on purpose, so a difference is only a warning."""
     with quiet_transformers():
         built = family(processor, template, options)
         difference = isinstance(built, TunedFamily) and find_difference(built, template)

@@ -1,7 +1,7 @@
 """Writing decoded media into a batch's tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class PatchTensor:
             start += len(rows)
         return outbound(out if as_uint8 else out.reshape(total, *self.row_shape))
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: dict[str, torch.Tensor]) -> None:
         if (patches := tensors.get(self.name)) is not None and patches.dtype == torch.uint8:
             out = patches.new_empty((len(patches), 3, self.depth, patches.shape[2]), dtype=torch.float32)
             self.settings.normalize(patches, out)
@@ -90,6 +90,6 @@ def concatenate_padded(tensors: list[torch.Tensor]) -> torch.Tensor:
     return outbound(out)
 
 
-def integers(values: list[Any], *row_shape: int) -> torch.Tensor:
+def integers(values: Sequence[object], *row_shape: int) -> torch.Tensor:
     """An int64 tensor that keeps its other axes when it has no rows."""
     return outbound(np.array(values, np.int64).reshape(len(values), *row_shape))

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from ....conversation import Media
-from ....errors import DataError, UserError
+from ....errors import DataError
 from ....media.audio import Recording
-from ....media.images import Picture
+from ....media.images import Picture, PixelBudget
 from ....media.nested import map_items
 from ..example import MediaItem, Video
 from ..templates.probing import any_of
@@ -21,13 +21,16 @@ from .audio import AudioFeatures
 from .base import Expansion, FamilyOptions, ModelFamily, kind_of
 from .mrope import Block, mrope_positions
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 _CACHED_SIZES = 1 << 14
 
 
 class MediaTokens(NamedTuple):
     """What one image, video or clip becomes."""
 
-    #: Takes the place of the placeholder. Each run of feature tokens is written as one token.
+    #: The text that replaces the placeholder. Each run of feature tokens is written as one token in it.
     text: str
     #: The length of each of those runs.
     runs: Sequence[int]
@@ -37,8 +40,16 @@ class MediaTokens(NamedTuple):
     blocks: Sequence[Block] = ()
 
 
-#: An image or a video, with what `decode_pixels` made of it.
-Decoded = tuple[Any, list[np.ndarray]]
+#: An image or a video, with the frames that `decode_pixels` made of it.
+DecodedPixels = tuple[Picture | Video, list[np.ndarray]]
+Visual = TypeVar("Visual", bound=Picture | Video)
+
+
+class DecodedMedia(NamedTuple):
+    """All the media of one sample."""
+
+    pixels: list[DecodedPixels]
+    audio_features: dict[str, torch.Tensor]
 
 
 class TunedFamily(ModelFamily):
@@ -56,7 +67,7 @@ class TunedFamily(ModelFamily):
     needs_media_order = True
     audio: AudioFeatures | None = None
 
-    def __init__(self, processor: Any, template: ChatTemplate, options: FamilyOptions) -> None:
+    def __init__(self, processor: "ProcessorMixin", template: ChatTemplate, options: FamilyOptions) -> None:
         super().__init__(processor, template, options)
         known = {kind: token for kind in Media if (token := self.placeholder_of(kind))}
         #: The image and the video processor, with the settings that are in effect.
@@ -71,7 +82,7 @@ class TunedFamily(ModelFamily):
         self._is_feature = TokenSet(self.ids_of(*self.feature_tokens()))
         visual_tokens = [token for kind, token in self.placeholders.items() if kind is not Media.AUDIO]
         self._is_visual = TokenSet(self.ids_of(*visual_tokens))
-        self._image_tokens: dict[Any, MediaTokens] = {}
+        self._image_tokens: dict[tuple[int, int, PixelBudget | None], MediaTokens] = {}
 
     def placeholder_of(self, kind: Media) -> str | None:
         return getattr(self.processor, f"{kind.value}_token", None)
@@ -81,7 +92,7 @@ class TunedFamily(ModelFamily):
         return [token for kind in Media if (token := self.placeholder_of(kind))]
 
     def image_tokens(self, picture: Picture) -> MediaTokens:
-        """It may depend only on the picture's size and budget."""
+        """The result is cached by the picture's size and budget, so it may depend on nothing else."""
         raise NotImplementedError
 
     def video_tokens(self, video: Video) -> MediaTokens:
@@ -93,21 +104,21 @@ class TunedFamily(ModelFamily):
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
         raise NotImplementedError
 
-    def collate_pixels(self, decoded: list[Decoded]) -> dict[str, torch.Tensor]:
+    def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
     def probe_kinds(self) -> list[Media]:
         """The kinds of media on which to compare the family with the processor."""
         return list(self.placeholders)
 
-    def probe_call(self, item: MediaItem) -> tuple[str, dict[str, Any]]:
+    def probe_call(self, item: MediaItem) -> tuple[str, dict[str, object]]:
         """The prompt and the further arguments with which to ask the processor about one item."""
         return self.placeholders[kind_of(item)], {}
 
     def tokens(self, media: list[MediaItem]) -> list[MediaTokens]:
         return list(map(self._tokens, media))
 
-    def length_settings(self) -> dict[str, Any]:
+    def length_settings(self) -> dict[str, object]:
         return {**super().length_settings(), **processors.describe(self.processor, self.parts)}
 
     def patch_counts(self, media: list[MediaItem]) -> list[int]:
@@ -124,26 +135,30 @@ class TunedFamily(ModelFamily):
                     "template_refused",
                     "the template renders the media in another order than the chat has them. Reorder them.",
                 )
-            queues = {kind: [n for n in range(len(kinds)) if kinds[n] is kind] for kind in set(kinds)}
-            tokens = [tokens[queues[kind].pop(0)] for kind in rendered if kind]
+            # The template has grouped the media by kind. Those of one kind are still in their order.
+            queues: dict[Media | None, list[MediaTokens]] = {kind: [] for kind in kinds}
+            for kind, item_tokens in zip(kinds, tokens, strict=True):
+                queues[kind].append(item_tokens)
+            tokens = [queues[kind].pop(0) for kind in rendered]
         pieces[1::2] = [item.text for item in tokens]
         return Expansion("".join(pieces), tuple([run for item in tokens for run in item.runs]))
 
     def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
         return self._is_feature(ids)
 
-    def decode(self, media: list[MediaItem], context: str) -> tuple[list[Decoded], dict[str, torch.Tensor]]:
-        def decoded(item: MediaItem) -> Decoded:
-            return item, [] if isinstance(item, Recording) else self.decode_pixels(item)
+    def decode(self, media: list[MediaItem], context: str) -> DecodedMedia:
+        def pixels_of(item: MediaItem) -> DecodedPixels | None:
+            return None if isinstance(item, Recording) else (item, self.decode_pixels(item))
 
-        pixels = [entry for entry in map_items(decoded, media, "media item") if entry[1]]
+        pixels = [entry for entry in map_items(pixels_of, media, "media item") if entry]
         clips = self.recordings(media)
-        return pixels, self.audio.extract(clips) if self.audio and clips else {}
+        return DecodedMedia(pixels, self.audio.extract(clips) if self.audio and clips else {})
 
-    def collate(self, decoded: list[Any]) -> dict[str, torch.Tensor]:
-        tensors = self.collate_pixels([entry for pixels, _ in decoded for entry in pixels])
+    def collate(self, decoded: list[DecodedMedia]) -> dict[str, torch.Tensor]:
+        tensors = self.collate_pixels([entry for sample in decoded for entry in sample.pixels])
         if self.audio:
-            tensors.update(self.audio.collate([features for _, features in decoded if features]))
+            features = [sample.audio_features for sample in decoded if sample.audio_features]
+            tensors.update(self.audio.collate(features))
         return tensors
 
     def positions(self, ids: np.ndarray, media: list[MediaItem]) -> np.ndarray:
@@ -173,9 +188,9 @@ class TunedFamily(ModelFamily):
         return tokens
 
 
-def of_type(decoded: list[Decoded], item_type: type) -> tuple[list[Any], list[np.ndarray]]:
+def of_type(decoded: list[DecodedPixels], item_type: type[Visual]) -> tuple[list[Visual], list[np.ndarray]]:
     """The items of one type, and all their frames."""
-    entries = [entry for entry in decoded if isinstance(entry[0], item_type)]
+    entries = [(item, frames) for item, frames in decoded if isinstance(item, item_type)]
     return [item for item, _ in entries], [frame for _, frames in entries for frame in frames]
 
 
@@ -187,8 +202,13 @@ def decode_frames(item: Picture | Video, decode: Callable[[Picture], np.ndarray]
     return map_items(decode, item.frames, "frame") if isinstance(item, Video) else [decode(item)]
 
 
+def in_whole_steps(frames: list[np.ndarray], step_frames: int) -> list[np.ndarray]:
+    """The frames, with the last one repeated until their number is a multiple of `step_frames`."""
+    return frames + frames[-1:] * (-len(frames) % step_frames)
+
+
 def unfit(picture: Picture, error: Exception) -> DataError:
-    """For a size that the processor's own rule has no answer to."""
+    """The error for an image whose size the processor's own rule refuses."""
     return DataError(
         "too_narrow",
         f"the image is {picture.width}×{picture.height}, which the model can't take ({error}). Crop it.",
@@ -196,7 +216,5 @@ def unfit(picture: Picture, error: Exception) -> DataError:
 
 
 def _renders(template: ChatTemplate, kind: Media, token: str) -> bool:
-    try:
-        return token in processors.render_placeholder(template, kind)
-    except UserError:  # there is no template, so only documents can hold media
-        return True
+    """Without a template only documents hold media, and they may hold any kind."""
+    return not template.has_chats or token in processors.render_placeholder(template, kind)

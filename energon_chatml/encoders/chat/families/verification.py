@@ -1,9 +1,10 @@
 """Comparing a fast family with the processor that it stands in for, on made-up media."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from ....errors import DataError
 from ....media.audio import Recording
@@ -14,11 +15,14 @@ from . import processors
 from .base import kind_of
 from .tuned import TunedFamily
 
+if TYPE_CHECKING:
+    from transformers import BatchFeature
+
 _TOLERANCE = 1e-5
 
 
 def find_difference(family: TunedFamily, template: ChatTemplate) -> str | None:
-    """What the family gives otherwise than its processor, or None."""
+    """The first difference between the family's results and its processor's, in words, or None."""
     kinds = family.probe_kinds()
     for item in _small_media(family.takes_soundtracks):
         if kind_of(item) in kinds:
@@ -48,7 +52,7 @@ def _large_media() -> list[MediaItem]:
     return [Picture(b"", 5000, 4000), Video([Picture(b"", 1920, 1080)] * 8, list(range(8)))]
 
 
-def _call(family: TunedFamily, item: MediaItem, content: Any) -> Any:
+def _call(family: TunedFamily, item: MediaItem, content: processors.Content) -> "BatchFeature":
     prompt, arguments = family.probe_call(item)
     return processors.call_processor(family.processor, prompt, [item], [content], **arguments)
 
@@ -61,7 +65,9 @@ def _our_ids(family: TunedFamily, template: ChatTemplate, item: MediaItem) -> np
     return ids.repeat(repeats)[None]
 
 
-def _our_tensors(family: TunedFamily, template: ChatTemplate, item: MediaItem) -> dict[str, Any]:
+def _our_tensors(
+    family: TunedFamily, template: ChatTemplate, item: MediaItem
+) -> dict[str, np.ndarray | torch.Tensor]:
     ids = _our_ids(family, template, item)
     tensors = family.collate([family.decode([item], "")])
     family.finish(tensors)
@@ -71,12 +77,12 @@ def _our_tensors(family: TunedFamily, template: ChatTemplate, item: MediaItem) -
 def _has_same_ids(family: TunedFamily, template: ChatTemplate, item: MediaItem) -> bool:
     try:
         expected = _call(family, item, processors.blank_of(family.processor, item, shape_only=True))
-    except DataError:  # it needs real pixels
+    except DataError:  # this processor needs real pixels
         expected = _call(family, item, processors.blank_of(family.processor, item))
     return np.array_equal(_our_ids(family, template, item), expected["input_ids"])
 
 
-def _differing_tensor(ours: dict[str, Any], expected: Any) -> str | None:
+def _differing_tensor(ours: dict[str, np.ndarray | torch.Tensor], expected: "BatchFeature") -> str | None:
     for name, value in expected.items():
         value = np.asarray(value)
         if name not in ours:

@@ -6,7 +6,7 @@ and the control token before it, such as `<|im_start|>assistant⏎`, have to be 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +14,24 @@ from ....errors import DataError
 from .escaping import EscapingTokenizer
 from .token_sets import TokenSet
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _LONGEST_CACHED_TEXT, _CACHED_TEXTS = 64, 10_000
 
 
 class Aligner:
-    def __init__(self, hf_tokenizer: Any, tokenizer: EscapingTokenizer, control_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        hf_tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: EscapingTokenizer,
+        control_ids: Collection[int],
+    ) -> None:
         self._tokenizer, self._hf_tokenizer = tokenizer, hf_tokenizer
         self._is_control = TokenSet(control_ids)
         self._short_texts: dict[str, list[int]] = {}
-        # Text is tokenized as a continuation by putting a token before it. Some tokenizers add a space then.
+        # The text after a cut is tokenized behind this token, so that it isn't taken for the start of a text.
+        # Some tokenizers add a space even then, and their texts can't be cut.
         self._lead_token = self._decode(sorted(control_ids)[:1])
         sample = f"{self._lead_token}a"
         self._can_cut = bool(control_ids) and self._decode(self._encode_short(sample)) == sample
@@ -66,9 +75,10 @@ class Aligner:
         return np.concatenate([head, rest[1:]]), before + [len(head) + index - 1 for index in after]
 
     def _tokens_within(self, alone: list[int], actual: list[int]) -> int:
-        """How many of `actual` lie wholly in a text whose own ids are `alone`, where the two part ways."""
+        """How many of the ids `actual` lie wholly within a text that has the ids `alone` by itself."""
         pairs = zip(actual, alone, strict=False)
-        count = same = next((n for n, (one, other) in enumerate(pairs) if one != other), len(actual))
+        same = next((index for index, (one, other) in enumerate(pairs) if one != other), len(actual))
+        count = same
         rest = self._decode(alone[same:])
         while count < len(actual) and rest.startswith(self._decode(actual[same : count + 1])):
             count += 1

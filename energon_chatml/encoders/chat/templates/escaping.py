@@ -24,6 +24,8 @@ BOOKMARK = _BREAK + "\ufdd2"
 
 
 class EscapingTokenizer:
+    """`also_break` names plain texts that the data must not spell either, such as Llama 2's "[/INST]"."""
+
     def __init__(
         self, tokenizer: TextTokenizer, control_tokens: Collection[str], also_break: Collection[str]
     ) -> None:
@@ -37,7 +39,7 @@ class EscapingTokenizer:
 
     def escape(self, text: str) -> str:
         """The text with every control token broken. It is the same object if there is none."""
-        for character in self._first_characters:  # many times quicker than the pattern
+        for character in self._first_characters:  # this rules out most texts far sooner than the pattern
             if character in text:
                 break
         else:
@@ -49,6 +51,7 @@ class EscapingTokenizer:
         )
 
     def escape_json(self, value: Any) -> Any:
+        """A JSON value with all of its texts escaped."""
         if isinstance(value, str):
             return self.escape(value)
         if isinstance(value, list | tuple):
@@ -91,7 +94,7 @@ class EscapingTokenizer:
         return np.array([original_ids.get(token, token) for token in ids], np.uint32)
 
     @cached_property
-    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[Any, int]]:
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
         """A copy of the tokenizer that knows the control tokens only under names that no text can guess."""
         definition = msgspec.json.decode(self._tokenizer.definition)
         secret = uuid.uuid4().hex
@@ -109,7 +112,7 @@ class EscapingTokenizer:
 
 
 def _join_neighbours(parts: list[str | Media]) -> list[str | Media]:
-    """Templates put text parts side by side, where two halves would make a token."""
+    """Join adjacent texts. A template would, and two harmless halves could then spell a control token."""
     joined = parts[:1]
     for part in parts[1:]:
         if isinstance(part, Media) or isinstance(joined[-1], Media):

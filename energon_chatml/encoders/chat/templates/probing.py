@@ -22,32 +22,36 @@ probes, with reasoning, tool calls and their results, add any other openers and 
 parts of a chat the template would leave out.
 """
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ....conversation import ToolCall, Turn
 from ....errors import DataError, UserError
-from .rendering import Renderer, Tools
+from .probes import (
+    ANSWER,
+    ARGUMENT,
+    ASK,
+    CALL,
+    INSTRUCT,
+    QUESTION,
+    REPLY,
+    RESULT,
+    THINK,
+    THOUGHT,
+    TOOL_RESULT,
+    TOOLS,
+    rendered_features,
+    try_render,
+)
+from .rendering import Renderer
 
-# Words that no template holds, so that each can be found in the rendered text.
-SYSTEM, QUESTION, ANSWER, THOUGHT, RESULT = "Qsystem", "Qquestion", "Xanswer", "Ythought", "Zresult"
-ARGUMENT, PURPOSE, CALL_ID = "Zargument", "Zpurpose", "Zcallid01"
-_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "look_up", "description": PURPOSE, "parameters": _PARAMETERS}}
-]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-ASK = Turn("user", [QUESTION])
-REPLY = Turn("assistant", [ANSWER])
-_THINK = Turn("assistant", [ANSWER], reasoning=THOUGHT)
-_CALL = Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT}, CALL_ID)])
-_TWO_CALLS = Turn("assistant", [], tool_calls=_CALL.tool_calls * 2)
-TOOL_RESULT = Turn("tool", [RESULT], tool_call_id=CALL_ID, name="look_up")
-
+#: Data spells out these tokens on purpose, so they are not escaped.
 _USED_ON_PURPOSE = re.compile("think|tool.call", re.IGNORECASE)
 
 
@@ -59,28 +63,15 @@ class TemplateTraits:
     #: What the generation prompt puts after the opener, such as "<think>\n". The model never writes it.
     prefill: str
     end_tokens: frozenset[str]
-    #: The one among them, if any, that ends tool calls alone.
+    #: The end token that ends only tool calls, if there is one.
     call_end: tuple[str, ...]
     #: What must be added to a chat that ends with an answer, and to one that ends with tool calls. GLM's
     #: template writes nothing there, because its models stop on the token of the next role.
     closers: tuple[str, str]
     #: The added tokens that make up the conversation's frame.
     structure: frozenset[str]
-    #: Which of `features_of` the template renders, and "reasoning" if it renders that of a last turn.
+    #: The parts of a chat that the template renders. See `rendered_features`.
     renders: frozenset[str]
-
-
-def features_of(turns: list[Turn], tools: Tools) -> set[str]:
-    """What a chat has that some templates leave out without a word."""
-    features = {"tools"} if tools else set()
-    for index, turn in enumerate(turns):
-        if turn.role == "system":
-            features.add("a later system turn" if index else "a system turn")
-        elif turn.role == "tool":
-            features.add("a tool result")
-        elif turn.tool_calls:
-            features.add("several calls in a turn" if len(turn.tool_calls) > 1 else "a tool call")
-    return features
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -92,40 +83,31 @@ def unusable(cause: str, remedy: str = "Use another template.") -> UserError:
     return UserError(f"Exact loss masks can't be made for this chat template: {cause}. {remedy}")
 
 
-def probe(render: Renderer, tokenizer: Any, stop_token: str | None) -> TemplateTraits:
+def probe(render: Renderer, tokenizer: "PreTrainedTokenizerBase", stop_token: str | None) -> TemplateTraits:
     return _Prober(tokenizer, _fit_spelling(render), stop_token).traits()
 
 
-def _try(render: Renderer, turns: list[Turn], tools: Tools | None = None, *, prompt: bool = False) -> str:
-    try:
-        return render(turns, tools, prompt=prompt)
-    except DataError:
-        return ""
-
-
 def _fit_spelling(render: Renderer) -> Renderer:
-    """For each setting, take the first value under which the template shows what it was given."""
+    """Change each of the renderer's settings if the template shows what it is given only after that."""
 
-    def fit(turns: list[Turn], words: list[str], **choices: tuple[Any, ...]) -> Renderer:
-        for values in itertools.product(*choices.values()):
-            candidate = dataclasses.replace(render, **dict(zip(choices, values, strict=True)))
-            text = _try(candidate, turns, TOOLS if turns[1].tool_calls else None)
-            if all(word in text for word in words):
-                return candidate
-        return render
+    def shows(render: Renderer, turns: list[Turn], *words: str) -> bool:
+        text = try_render(render, turns, TOOLS if turns[1].tool_calls else None)
+        return all(word in text for word in words)
 
-    render = fit([ASK, REPLY], [QUESTION, ANSWER], typed_parts=(False, True))
-    render = fit([ASK, _CALL, TOOL_RESULT], [ARGUMENT], arguments_as_json=(False, True))
-    without_ids = [
-        ASK,
-        Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT})]),
-        Turn("tool", [RESULT]),
-    ]
-    return fit(without_ids, [ARGUMENT, RESULT], needs_call_ids=(False, True))
+    def better(usual: Renderer, other: Renderer, turns: list[Turn], *words: str) -> Renderer:
+        return other if not shows(usual, turns, *words) and shows(other, turns, *words) else usual
+
+    call_without_id = Turn("assistant", [], tool_calls=[ToolCall("look_up", {"city": ARGUMENT})])
+    without_ids = [ASK, call_without_id, Turn("tool", [RESULT])]
+    render = better(render, replace(render, typed_parts=True), [ASK, REPLY], QUESTION, ANSWER)
+    render = better(render, replace(render, arguments_as_json=True), [ASK, CALL, TOOL_RESULT], ARGUMENT)
+    return better(render, replace(render, needs_call_ids=True), without_ids, ARGUMENT, RESULT)
 
 
 class _Prober:
-    def __init__(self, tokenizer: Any, render: Renderer, stop_token: str | None) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", render: Renderer, stop_token: str | None
+    ) -> None:
         added = tokenizer.added_tokens_decoder.values()
         self._added = any_of(token.content for token in added if token.content.strip())
         self._units = re.compile(f"{self._added.pattern}|.", re.DOTALL)
@@ -142,45 +124,32 @@ class _Prober:
         if not double.count(QUESTION) == double.count(ANSWER) == 2:
             raise unusable("it doesn't show each turn of a plain conversation once")
 
-        with_system = _try(render, [Turn("system", [SYSTEM]), ASK])
-        thinking = _try(render, [ASK, _THINK])
-        calling = _try(render, [ASK, _CALL], TOOLS)
-        after_result = _try(render, [ASK, _CALL, TOOL_RESULT, REPLY], TOOLS)
-        shown = {
-            "a system turn": SYSTEM in with_system,
-            "a later system turn": SYSTEM in _try(render, [ASK, REPLY, Turn("system", [SYSTEM]), ASK, REPLY]),
-            "tools": PURPOSE in _try(render, [ASK, REPLY], TOOLS),
-            "a tool call": ARGUMENT in calling,
-            "several calls in a turn": _try(render, [ASK, _TWO_CALLS], TOOLS).count(ARGUMENT) == 2,
-            "a tool result": RESULT in after_result,
-            "reasoning": THOUGHT in thinking,
-        }
+        with_system = try_render(render, [INSTRUCT, ASK])
+        thinking = try_render(render, [ASK, THINK])
+        calling = try_render(render, [ASK, CALL], TOOLS)
+        after_result = try_render(render, [ASK, CALL, TOOL_RESULT, REPLY], TOOLS)
+        renders = rendered_features(render)
 
-        answered = [single, double, thinking, calling if shown["a tool call"] else ""]
+        answered = [single, double, thinking, calling if "a tool call" in renders else ""]
         opener, prefill = self._opener([_after(QUESTION, text) for text in answered if text])
         openers = {opener}
+        if "a tool result" in renders:
+            openers.update(self._opener_after_result(after_result, opener))
+
         after_earlier_answer = _after(ANSWER, double).partition(QUESTION)[0]
         end_tokens, closer = self._end_tokens(_after(ANSWER, single), after_earlier_answer, opener)
         call_closer = closer
-        if closer and not self._stop_token and shown["a tool result"]:
+        if closer and not self._stop_token and "a tool result" in renders:
+            # The model ends its calls with the token that opens their results.
             call_closer = next(iter(self._added.findall(after_result.removeprefix(calling))), closer)
-            calling += call_closer
-        elif closer:
-            calling += closer
         # Calls, and reasoning that is a message of its own, may each end with another token.
-        call_end = self._other_end(_after(ARGUMENT, calling), end_tokens)
+        call_end = self._other_end(_after(ARGUMENT, calling + call_closer), end_tokens)
         after_thought, is_own_message, _ = _after(THOUGHT, thinking).partition(ANSWER)[0].partition(opener)
         end_tokens |= call_end | self._other_end(after_thought if is_own_message else "", end_tokens)
-        if shown["a tool result"] and opener not in (
-            lead_in := _after(RESULT, after_result).partition(ANSWER)[0]
-        ):
-            prompted = _after(RESULT, _try(render, [ASK, _CALL, TOOL_RESULT], TOOLS, prompt=True))
-            openers.update(self._added.findall(self._common_prefix([lead_in, prompted]))[-1:])
 
-        frame = self._added.findall("".join((with_system, _try(render, [ASK]), *openers)))
+        frame = self._added.findall("".join((with_system, try_render(render, [ASK]), *openers)))
         frame += self._special.intersection(self._added.findall(after_result + double))
         structure = {token for token in frame if not _USED_ON_PURPOSE.search(token)} | end_tokens
-        renders = frozenset(name for name, is_shown in shown.items() if is_shown)
         return TemplateTraits(
             render=render,
             openers=frozenset(openers),
@@ -192,13 +161,22 @@ class _Prober:
             renders=renders,
         )
 
+    def _opener_after_result(self, answered: str, usual_opener: str) -> list[str]:
+        """Some templates write no header after a tool's result. Its last token then opens the answer."""
+        before_answer = _after(RESULT, answered).partition(ANSWER)[0]
+        if usual_opener in before_answer:
+            return []
+        prompted = _after(RESULT, try_render(self._render, [ASK, CALL, TOOL_RESULT], TOOLS, prompt=True))
+        return self._added.findall(self._common_prefix([before_answer, prompted]))[-1:]
+
     def _opener(self, answered_tails: list[str]) -> tuple[str, str]:
         """The opener and the prefill: steps 1 to 3 at the top of this file."""
         unprompted, prompted = (
-            _after(QUESTION, _try(self._render, [ASK], prompt=flag)) for flag in (False, True)
+            _after(QUESTION, try_render(self._render, [ASK], prompt=flag)) for flag in (False, True)
         )
         between = self._common_prefix([prompted, *answered_tails])
-        if think := re.search(r"[<\[]\W*think", between, re.IGNORECASE):  # always there, but not the header
+        # Even where every answer starts with "<think>", that belongs to the prefill and not to the header.
+        if think := re.search(r"[<\[]\W*think", between, re.IGNORECASE):
             between = between[: think.start()]
         header = between[len(self._common_prefix([between, unprompted])) :]
         # A bare "Assistant:" is safer to find with the token before it, and Mistral has no header at all.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....conversation import Media, Turn
 from ....errors import DataError
-from .probing import ASK, QUESTION
+from .probes import ASK, QUESTION
 from .rendering import Renderer, Tools
 from .template import ChatTemplate
 from .thoughts import ANY_MARK, ThoughtMarks
@@ -36,7 +36,7 @@ class _Rendered(NamedTuple):
 
 
 class Replier:
-    """All turns and tools here are escaped already."""
+    """Renders one turn at a time. The turns and tools that it is given must be escaped already."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._marks = template, template.thought_marks
@@ -68,7 +68,7 @@ class Replier:
         return self._as_rendered(asked, rendered)
 
     def shows(self, turn: Turn, body: str) -> bool:
-        """Whether all of the turn's reasoning and text are in its rendering. Templates drop either."""
+        """Whether all of the turn's reasoning and text are in its rendering. Some templates drop one."""
         for part in turn.parts:
             if isinstance(part, Media) or part.strip() in body:
                 continue

@@ -5,19 +5,19 @@ import re
 from collections import Counter
 
 from ....conversation import Media, ToolCall, Turn
-from . import probing
+from . import probes
 from .rendering import Tools
 from .thoughts import ThoughtMarks
 
 _HAS_TOOLS = "+"
 _LETTERS = {"system": "s", "user": "u", "tool": "t"}
-# A turn of the assistant is a capital letter: "A", plus these for what it holds.
+# A turn of the assistant is a capital letter, whose distance from "A" is the sum of these for what it holds.
 _TEXT, _REASONING, _EACH_CALL = 1, 2, 4
 _MOST_CALLS = 2
 
 
 def shape_of(turns: list[Turn], tools: Tools, marks: ThoughtMarks | None) -> str | None:
-    """None if the chat has words that templates look for, so that its shape doesn't settle its rendering."""
+    """A text such as "suBuD". It is None if the chat has words that change what a template does."""
     letters = [_HAS_TOOLS] if tools else []
     for turn in turns:
         if turn.role == "assistant":
@@ -33,7 +33,11 @@ def shape_of(turns: list[Turn], tools: Tools, marks: ThoughtMarks | None) -> str
 
 
 def abridged(shape: str) -> str:
-    """The shape without the third and later of equal exchanges, and of equal rounds of calls in each."""
+    """A shorter shape that templates treat alike, so that a long chat needs no long trial.
+
+    Of equal exchanges, and of equal rounds of calls in an exchange, the first two are kept, and so is the
+    last of all. "uBuBuBuBuD" becomes "uBuBuD".
+    """
 
     def two_of_each(pieces: list[str]) -> str:
         seen: Counter[str] = Counter()
@@ -51,21 +55,21 @@ def abridged(shape: str) -> str:
 def made_up_chat(shape: str) -> tuple[list[Turn], Tools]:
     """A chat of this shape in which every turn of the assistant is trained."""
     turns = [_made_up_turn(letter, number) for number, letter in enumerate(shape.removeprefix(_HAS_TOOLS))]
-    return turns, probing.TOOLS if shape.startswith(_HAS_TOOLS) else []
+    return turns, probes.TOOLS if shape.startswith(_HAS_TOOLS) else []
 
 
 def _made_up_turn(letter: str, number: int) -> Turn:
     """No two turns are alike, because Mistral's templates know the last question by its words."""
     if letter == "t":
-        return dataclasses.replace(probing.TOOL_RESULT, parts=[f"{probing.RESULT}{number}"])
+        return dataclasses.replace(probes.TOOL_RESULT, parts=[f"{probes.RESULT}{number}"])
     if letter.islower():
-        return Turn("user" if letter == "u" else "system", [f"{probing.QUESTION}{number}"])
+        return Turn("user" if letter == "u" else "system", [f"{probes.QUESTION}{number}"])
     holds = ord(letter) - ord("A")
-    call = ToolCall("look_up", {"city": f"{probing.ARGUMENT}{number}"}, probing.CALL_ID)
+    call = ToolCall("look_up", {"city": f"{probes.ARGUMENT}{number}"}, probes.CALL_ID)
     return Turn(
         "assistant",
-        [f"{probing.ANSWER}{number}"] if holds & _TEXT else [],
-        reasoning=f"{probing.THOUGHT}{number}" if holds & _REASONING else None,
+        [f"{probes.ANSWER}{number}"] if holds & _TEXT else [],
+        reasoning=f"{probes.THOUGHT}{number}" if holds & _REASONING else None,
         tool_calls=[call] * (holds // _EACH_CALL),
     )
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ....conversation import Turn
 from ....errors import DataError
-from . import probing
+from . import probes, probing
 from .rendering import Tools
 from .replies import Replier, Reply
 from .shapes import abridged, made_up_chat, shape_of
@@ -36,7 +36,7 @@ class Transcript(NamedTuple):
     is_whole: bool = True
 
 
-class Splitter:
+class ChatSplitter:
     """With `splits` False, a chat is always one text, as the template renders it whole."""
 
     def __init__(self, template: ChatTemplate, *, splits: bool) -> None:
@@ -50,7 +50,8 @@ class Splitter:
     def __call__(self, turns: list[Turn], tools: Tools, max_tokens: int | None = None) -> list[Transcript]:
         """The texts of a chat whose last turn is trained.
 
-        Of the turns whose prompts alone have more than `max_tokens`, all but one may be left out.
+        Turns whose prompts alone have more than `max_tokens` may be left out. One of them is always kept, so
+        that the caller sees the overflow.
         """
         template = self._template
         turns = list(map(template.tokenizer.escape_turn, turns))
@@ -58,8 +59,9 @@ class Splitter:
         shape = shape_of(turns, tools, template.thought_marks) if self._splits else None
         if shape is not None and (trial := self._trial(shape)):
             whole = self._in_one_rendering(turns, tools)
-            lost_no_more = whole.is_whole or not trial.is_whole
-            if lost_no_more and self._starts_as_at_inference(whole):
+            # If the template left out text here but not in the made-up chat, that chat was no guide.
+            is_like_the_trial = whole.is_whole or not trial.is_whole
+            if is_like_the_trial and self._starts_as_at_inference(whole):
                 return [whole]
         template.check_renders(turns, tools)
         if not self._splits:
@@ -78,7 +80,10 @@ class Splitter:
         return Transcript(text, answers, None, is_whole)
 
     def _starts_as_at_inference(self, whole: Transcript) -> bool:
-        """A chat's own words can still make it differ from the made-up one, as a leading newline does."""
+        """Whether each answer follows the usual end of a prompt, and starts with a token of its own.
+
+        The made-up chat can't show that, because it depends on the words: an answer may start with a newline.
+        """
         text = whole.text
         for start, _ in whole.answers.values():
             for prompt_end in self._prompt_ends:
@@ -113,7 +118,10 @@ class Splitter:
     def _replies(
         self, turns: list[Turn], tools: Tools, max_tokens: int | None
     ) -> Iterable[tuple[int, Reply]]:
-        """The reply of each trained turn, but none after the first that shows an overflow."""
+        """The reply of each trained turn, with its index.
+
+        Once a prompt is too long, the later ones of its exchange are too, so they aren't rendered.
+        """
         overflows = False
         for index, turn in enumerate(turns):
             if turn.role == "user":  # this exchange may fit again, without the reasoning of the last
@@ -139,6 +147,7 @@ class Splitter:
         return None
 
     def _trial(self, shape: str) -> Transcript | None:
+        """One rendering of a made-up chat of this shape, or None if the exact way gives another result."""
         if shape not in self._trials:
             if len(self._trials) >= _CACHED_SHAPES:
                 self._trials.clear()
@@ -158,11 +167,11 @@ class Splitter:
 
     def _check_on_a_probe(self) -> None:
         try:
-            transcripts = self([probing.ASK, probing.REPLY] * 2, [])
+            transcripts = self([probes.ASK, probes.REPLY] * 2, [])
         except DataError as error:
             raise probing.unusable(str(error)) from error
         for transcript in transcripts:
             for start, end in transcript.answers.values():
                 trained = transcript.text[start:end]
-                if trained.count(probing.ANSWER) != 1 or probing.QUESTION in trained:
-                    raise probing.unusable(f"it would train on {trained!r} for the answer {probing.ANSWER!r}")
+                if trained.count(probes.ANSWER) != 1 or probes.QUESTION in trained:
+                    raise probing.unusable(f"it would train on {trained!r} for the answer {probes.ANSWER!r}")

@@ -7,19 +7,22 @@ can't spell them (see `escaping`), and takes time in proportion to the chat's le
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from ....conversation import Turn
 from ....errors import DataError, UserError
 from ....tokenization import TextTokenizer
-from . import probing
+from . import probes, probing
 from .alignment import Aligner
 from .escaping import EscapingTokenizer
 from .probing import any_of
 from .rendering import Renderer, Tools
 from .thoughts import find_marks
 from .token_sets import TokenSet
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 #: A start and an end in a text.
 Span = tuple[int, int]
@@ -28,11 +31,11 @@ _MEDIA_TOKEN = re.compile(r"[<\[]\D*(image|img|video|vision|audio)\D*", re.IGNOR
 
 
 class ChatTemplate:
-    """With `render` None there is no template, and only documents can be encoded."""
+    """`render` is None for a tokenizer without a chat template, which can encode only documents."""
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         render: Renderer | None,
         *,
         stop_token: str | None = None,
@@ -62,7 +65,7 @@ class ChatTemplate:
         self.tokenizer = EscapingTokenizer(self._text_tokenizer, control, plain_openers)
         self.aligner = Aligner(tokenizer, self.tokenizer, [added[token] for token in control])
         #: All that decides the ids of a text, by the names that users know.
-        self.length_settings: dict[str, Any] = {
+        self.length_settings: dict[str, object] = {
             "tokenizer": (self._text_tokenizer.definition, named),
             "chat template": render and render.owner.chat_template,
             "template_kwargs": render and render.options,
@@ -71,9 +74,9 @@ class ChatTemplate:
         if traits:
             self.openers = any_of(traits.openers)
             end_token = f"(?:{any_of(traits.end_tokens).pattern})"
-            self.end_tokens = re.compile(f"{end_token}{end_token}*")  # "+" would be searched for far slower
+            self.end_tokens = re.compile(f"{end_token}{end_token}*")  # with "+", the search is far slower
             # Some templates write today's date, and tomorrow's may have another number of tokens.
-            probe = self.render([probing.ASK, probing.REPLY], [])
+            probe = self.render([probes.ASK, probes.REPLY], [])
             self.length_settings["length of the template's own text"] = len(self.tokenizer.encode(probe))
 
     @property
@@ -81,12 +84,17 @@ class ChatTemplate:
         return self._traits is not None
 
     @property
+    def pad_id(self) -> int:
+        choices = (self.hf_tokenizer.pad_token_id, self.hf_tokenizer.eos_token_id, 0)
+        return next(token_id for token_id in choices if token_id is not None)
+
+    @property
     def traits(self) -> probing.TemplateTraits:
         if not self._traits:
             raise no_template()
         return self._traits
 
-    def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
+    def with_variables(self, variables: Mapping[str, object]) -> "ChatTemplate":
         """The same template with further `template_kwargs`."""
         render = self.traits.render
         return ChatTemplate(
@@ -104,8 +112,8 @@ class ChatTemplate:
         return self.traits.render(escaped, self.tokenizer.escape_json(tools)) + self.closer_of(turns[-1])
 
     def check_renders(self, turns: list[Turn], tools: Tools) -> None:
-        """What the template would leave out without a word is an error."""
-        if lost := probing.features_of(turns, tools) - self.traits.renders:
+        """Refuse a chat if the template would silently leave out a part of it."""
+        if lost := probes.features_of(turns, tools) - self.traits.renders:
             raise DataError(
                 "template_refused",
                 f"the chat has {' and '.join(sorted(lost))}, which this template doesn't render. "
@@ -114,7 +122,10 @@ class ChatTemplate:
 
     def closer_of(self, last_turn: Turn) -> str:
         """The end token that the template leaves off a chat's last turn, if it does."""
-        return self.traits.closers[bool(last_turn.tool_calls)] if last_turn.role == "assistant" else ""
+        if last_turn.role != "assistant":
+            return ""
+        after_answer, after_calls = self.traits.closers
+        return after_calls if last_turn.tool_calls else after_answer
 
     def find_answers(self, text: str, count: int) -> list[Span]:
         """Where each of the assistant's `count` turns lies, from after its prefill through its end token."""
@@ -139,7 +150,10 @@ class ChatTemplate:
         return answers
 
     def _merge_messages(self, text: str, messages: list[Span]) -> list[Span]:
-        """gpt-oss writes its reasoning and its answer as two messages, and the header between them too."""
+        """Join the messages that make up one turn.
+
+        gpt-oss writes its reasoning and its answer as two messages, and generates the header between them.
+        """
         merged: list[Span] = []
         for start, end in messages:
             if merged and self.openers.fullmatch(text[merged[-1][1] : start].lstrip()):

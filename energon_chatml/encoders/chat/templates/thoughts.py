@@ -21,7 +21,7 @@ class ThoughtMarks:
         return re.findall(marks, prompt[-64:])[0]
 
     def split_empty_thought(self, text: str) -> tuple[str | None, str]:
-        """If `text` starts with an empty thought, the space after that. And the rest of the text."""
+        """The space after an empty thought that starts `text`, and the rest. Without one, None and `text`."""
         empty = re.match(rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}(\s*)", text)
         return (empty[1], text[empty.end() :]) if empty else (None, text)
 
