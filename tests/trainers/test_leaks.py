@@ -1,7 +1,5 @@
 """On every architecture, a packed `hf` batch is exact or it is refused."""
 
-import logging
-
 import pytest
 import torch
 import transformers
@@ -105,10 +103,13 @@ def test_an_unlisted_architecture_that_passes_the_trial_may_pack_even_in_bfloat1
         tried_on(miniature("bloom").to(torch.bfloat16), encoders[False])
 
 
-def test_without_a_config_packing_is_allowed_with_a_warning(encoders, caplog):
-    with caplog.at_level(logging.WARNING, "energon_chatml"):
-        encoders[False].check_can_pack()
-    assert "no config.json beside the processor" in caplog.text
+def test_packing_is_refused_until_there_is_a_config_beside_the_processor(encoders, tmp_path):
+    encoders[False].tokenizer.save_pretrained(tmp_path)
+    encoder = ChatMLTaskEncoder(tmp_path, seq_length=256, layout="hf")
+    with pytest.raises(UserError, match=r"no config\.json beside the processor.*save_pretrained.*tried_on"):
+        encoder.check_can_pack()
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    encoder.replace().check_can_pack()
 
 
 @pytest.mark.skipif(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from chat_models import qwen_chat_tokenizer, qwen_processor
+from chat_models import qwen_processor
 from encoded import padded, sample
 from megatron import energon
 from shards import chat, jpeg, load_samples, messages, opened, write_dataset
@@ -41,7 +41,7 @@ def test_what_pai_would_mistrain_is_refused(encoder):
     with pytest.raises(UserError, match="packs would leak"):
         encoder.check_can_pack()
     with pytest.raises(UserError, match="needs the whole processor"):
-        ChatMLTaskEncoder(qwen_chat_tokenizer(), seq_length=96, layout="pai")
+        ChatMLTaskEncoder(encoder.tokenizer, seq_length=96, layout="pai")
 
 
 def pais_shards(folder, **settings):

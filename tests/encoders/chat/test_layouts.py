@@ -74,6 +74,12 @@ def test_bridge_packs_are_one_row_with_both_kinds_of_boundaries():
     assert "cu_seqlens_q" not in padded(encoder, *CHATS)
 
 
+def test_bridges_glm_gets_the_token_types_that_it_demands_of_text_too():
+    encoder = ChatMLTaskEncoder(small_processor("glm4v"), seq_length=64, layout="bridge")
+    inputs = packed(encoder, sample(messages("Hi", "Hello")))["visual_inputs"].normalized_for_model()
+    assert {name: types.tolist() for name, types in inputs.items()} == {"mm_token_type_ids": [[0] * 64]}
+
+
 def test_bridge_refuses_what_its_models_would_ignore_or_leak():
     gemma = ChatMLTaskEncoder(small_processor("gemma4"), seq_length=1024, layout="bridge")
     assert padded(gemma, sample(messages("<image>?", "!"), images=[jpeg()]))["visual_inputs"]

@@ -31,6 +31,7 @@ def collate_answers(
 
     def lay_out(rows: Rows) -> Batch:
         batch = layout.batch(rows, packed)
+        assert isinstance(batch, Batch)  # the encoder refuses layouts that don't carry answers
         _add_answer_fields(batch, rows, layout, packed=packed)
         return batch
 

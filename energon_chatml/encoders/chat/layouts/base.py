@@ -1,12 +1,16 @@
 """What a layout decides."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ...batches import Batch, FlatBatch
 from ..example import MediaItem
 from ..families import ModelFamily
 from ..sequences import TokenSequence
+from .leaks import Config
 from .rows import Geometry, Rows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Layout:
@@ -28,13 +32,13 @@ class Layout:
     #: Whether judged answers are laid out for TRL's losses, with all chosen ones before all rejected ones.
     follows_trl = False
 
-    def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
+    def check_model(self, tokenizer: "PreTrainedTokenizerBase", family: ModelFamily) -> None:
         """Raise a `UserError` if the trainer can't take this model's batches."""
 
     def check_media(self, media: list[MediaItem], family: ModelFamily) -> None:
         """Raise a `UserError` if the trainer would ignore some of a sample's media."""
 
-    def check_can_pack(self, model_config: Mapping[str, Any] | None, family: ModelFamily) -> None:
+    def check_can_pack(self, model_config: Config | None, family: ModelFamily) -> None:
         """Raise a `UserError` if samples that share a row would see each other."""
 
     def arrange(
@@ -43,5 +47,5 @@ class Layout:
         """The rows of the batch's arrays, and their width. Most trainers expect one shape at every step."""
         return rows, geometry.seq_length
 
-    def batch(self, rows: Rows, packed: bool) -> Any:
+    def batch(self, rows: Rows, packed: bool) -> Batch | FlatBatch:
         raise NotImplementedError

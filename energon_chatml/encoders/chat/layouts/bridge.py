@@ -1,7 +1,7 @@
 """The batches of Megatron-Bridge's steps."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ...batches import Batch, VisualInputs
 from ..example import MediaItem
 from ..families import ModelFamily
 from ..families.gemma import Gemma4
+from ..families.glm import Glm4V
 from ..families.kimi import KimiK25
 from ..families.nemotron import NemotronOmni
 from ..families.qwen_omni import QwenOmni
@@ -19,6 +20,9 @@ from .base import Layout
 from .leaks import Config
 from .rows import Geometry, Rows, as_batch, boundaries
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class BridgeLayout(Layout):
     """For `vlm_step` and, unpacked, for `qwen3_vl_step`."""
@@ -26,7 +30,7 @@ class BridgeLayout(Layout):
     name = "bridge"
     carries_weights = True
 
-    def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
+    def check_model(self, tokenizer: "PreTrainedTokenizerBase", family: ModelFamily) -> None:
         if isinstance(family, QwenOmni | NemotronOmni):
             raise UserError(
                 "In Megatron-Bridge this model has a step of its own, whose batches we don't make. "
@@ -49,7 +53,7 @@ class BridgeLayout(Layout):
 
     def batch(self, rows: Rows, packed: bool) -> Batch:
         media = rows.media(keep_empty=False)
-        if media:
+        if media or isinstance(rows.family, Glm4V):  # Bridge's GLM needs the token types of plain text too
             token_types = {name: _shaped(types, packed) for name, types in rows.token_types().items()}
             media.update(as_batch(**token_types))
         return as_batch(
@@ -71,7 +75,7 @@ class BridgeQwen3Layout(BridgeLayout):
     def arrange(
         self, rows: list[list[TokenSequence]], geometry: Geometry, packed: bool
     ) -> tuple[list[list[TokenSequence]], int]:
-        return rows, max(geometry.pad_multiple, *(sum(map(geometry.padded_length, row)) for row in rows))
+        return rows, geometry.longest(rows)
 
 
 class BridgeTextLayout(Layout):
@@ -85,8 +89,8 @@ class BridgeTextLayout(Layout):
         return as_batch(tokens=_shaped(rows.inputs, packed), **_text_fields(rows, packed))
 
 
-def _text_fields(rows: Rows, packed: bool) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+def _text_fields(rows: Rows, packed: bool) -> dict[str, np.ndarray | None]:
+    fields: dict[str, np.ndarray | None] = {
         "labels": _shaped(rows.labels(), packed),
         "loss_mask": _shaped(rows.loss_mask(), packed),
         "position_ids": _shaped(rows.positions, packed),  # Bridge's models compute M-RoPE themselves

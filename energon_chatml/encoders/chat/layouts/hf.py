@@ -1,10 +1,8 @@
 """The batches that Hugging Face's models take as keyword arguments."""
 
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +14,6 @@ from ..sequences import TokenSequence
 from .base import Layout
 from .leaks import Config, reason_to_doubt
 from .rows import Geometry, Rows, as_batch, boundaries
-
-_log = logging.getLogger("energon_chatml")
 
 
 @dataclass(frozen=True)
@@ -42,12 +38,12 @@ class HuggingFaceLayout(Layout):
                 f"image. Leave packing off, or prepare the model first: {remedy}."
             )
         if model_config is None:
-            _log.warning(
+            raise UserError(
                 "There is no config.json beside the processor, so it is unknown whether the model keeps "
-                "packed samples apart. %s finds out.",
-                remedy,
+                "packed samples apart. Save one there with `model.config.save_pretrained(folder)`, or try "
+                f"packing on the model first: {remedy}."
             )
-        elif reason := reason_to_doubt(model_config):
+        if reason := reason_to_doubt(model_config):
             raise UserError(
                 f"Packed samples may see each other in this model, because {reason}. Leave packing off, "
                 f"or try it on the model first: {remedy}."
@@ -58,10 +54,10 @@ class HuggingFaceLayout(Layout):
     ) -> tuple[list[list[TokenSequence]], int]:
         # FlashAttention sees the samples' boundaries only in a batch of one row.
         rows = [list(itertools.chain(*rows))] if packed else [row for row in rows if row] or [[]]
-        return rows, max(geometry.pad_multiple, *(sum(map(geometry.padded_length, row)) for row in rows))
+        return rows, geometry.longest(rows)
 
     def batch(self, rows: Rows, packed: bool) -> Batch:
-        extras: dict[str, Any] = {}
+        extras: dict[str, object] = {}
         positions = rows.model_positions()
         if positions.ndim == 3:
             # Qwen's models find the samples' boundaries in a first axis of plain positions.
@@ -92,8 +88,12 @@ class NoLabels(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: tuple[type, ...],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is not torch.nn.functional.cross_entropy:
             return super().__torch_function__(func, types, args, kwargs)
         if (kwargs := dict(kwargs or {})).get("reduction", "mean") == "mean":
@@ -101,7 +101,7 @@ class NoLabels(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs).as_subclass(torch.Tensor)
 
 
-def _kernel_boundaries(lengths: list[int]) -> dict[str, Any]:
+def _kernel_boundaries(lengths: list[int]) -> dict[str, np.ndarray | int]:
     return {
         "cu_seq_lens_q": boundaries(lengths),
         "cu_seq_lens_k": boundaries(lengths),

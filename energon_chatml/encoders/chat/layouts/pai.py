@@ -1,6 +1,6 @@
 """The batches that `get_batch` reads in Pai-Megatron-Patch's Qwen2.5-VL and Qwen3-VL scripts."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ..families.qwen_vl import QwenVL
 from .base import Layout
 from .leaks import Config
 from .rows import Rows, as_batch
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MEDIA_NAMES = {
     "pixel_values": "imgs",
@@ -27,7 +30,7 @@ class PaiLayout(Layout):
     name = "pai"
     carries_answers = False
 
-    def check_model(self, tokenizer: Any, family: ModelFamily) -> None:
+    def check_model(self, tokenizer: "PreTrainedTokenizerBase", family: ModelFamily) -> None:
         if not isinstance(family, QwenVL):
             raise UserError('layout="pai" needs the whole processor of Qwen2.5-VL or Qwen3-VL. Pass that.')
         if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):

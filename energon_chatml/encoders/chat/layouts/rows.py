@@ -1,8 +1,8 @@
 """Rows of sequences as the arrays that every layout starts from."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +26,10 @@ class Geometry:
     def padded_length(self, sequence: TokenSequence) -> int:
         return -(-(len(sequence.ids) - self.shift) // self.pad_multiple) * self.pad_multiple
 
+    def longest(self, rows: list[list[TokenSequence]]) -> int:
+        """The least width that holds each of the rows. It is never 0, even if all are empty."""
+        return max(self.pad_multiple, *(sum(map(self.padded_length, row)) for row in rows))
+
 
 class Rows:
     """Rows of sequences as [rows, width] arrays. A row's unused end is a segment of its own."""
@@ -41,7 +45,7 @@ class Rows:
         self.positions = np.empty(shape, np.int64)
         #: For each row, each segment's length without and with its padding.
         self.segments: list[list[tuple[int, int]]] = [[] for _ in rows]
-        self.geometry, self._family = geometry, family
+        self.geometry, self.family = geometry, family
         #: For each row, each sequence with the cells that its tokens take.
         self.placed: list[list[tuple[slice, TokenSequence]]] = [[] for _ in rows]
         self._with_media: list[tuple[int, slice, TokenSequence]] = []
@@ -54,7 +58,8 @@ class Rows:
                 self.inputs[row, cells] = sequence.ids[:length]
                 self.targets[row, cells] = sequence.ids[shift:]
                 self.trained[row, cells] = sequence.trained[shift:]
-                self.trained[row, start] &= bool(shift)  # or the sample before would have to predict it
+                if not shift:  # the model shifts, so the sample before would have to predict this token
+                    self.trained[row, start] = False
                 self.is_token[row, cells] = True
                 self.positions[row, start : start + padded] = counting[:padded]
                 self.segments[row].append((length, padded))
@@ -68,11 +73,11 @@ class Rows:
 
     def model_positions(self) -> np.ndarray:
         """[rows, width], or [3, rows, width] for M-RoPE."""
-        if not self._family.has_mrope:
+        if not self.family.has_mrope:
             return self.positions
-        positions = np.stack([self.positions] * 3, dtype=self._family.position_dtype, casting="unsafe")
+        positions = np.stack([self.positions] * 3, dtype=self.family.position_dtype, casting="unsafe")
         for row, cells, sequence in self._with_media:
-            own = self._family.positions(sequence.ids, sequence.media)
+            own = self.family.positions(sequence.ids, sequence.media)
             positions[:, row, cells] = own[:, : cells.stop - cells.start]
         return positions
 
@@ -90,18 +95,20 @@ class Rows:
 
     def media(self, *, keep_empty: bool) -> dict[str, torch.Tensor]:
         decoded = [entry for _, _, sequence in self._with_media for entry in sequence.decoded]
-        tensors = self._family.collate(decoded)
+        tensors = self.family.collate(decoded)
         return {name: tensor for name, tensor in tensors.items() if keep_empty or len(tensor)}
 
     def token_types(self) -> dict[str, np.ndarray]:
-        return self._family.token_types(self.inputs)
+        return self.family.token_types(self.inputs)
 
 
-def as_batch(**values: Any) -> Batch:
+def as_batch(**values: object) -> Batch:
+    """A batch in which each numpy array has become a tensor that can leave a worker."""
     return Batch(
         (name, outbound(value) if isinstance(value, np.ndarray) else value) for name, value in values.items()
     )
 
 
-def boundaries(lengths: Any) -> np.ndarray:
+def boundaries(lengths: Iterable[int]) -> np.ndarray:
+    """Where each segment starts, and where the last ends: [3, 2] gives [0, 3, 5]."""
     return np.array([0, *itertools.accumulate(lengths)], np.int32)
