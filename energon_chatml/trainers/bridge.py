@@ -4,15 +4,29 @@ import dataclasses
 import inspect
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
+from megatron.bridge.training.tokenizers.tokenizer import _resolve_chat_template
 
+from .._energon.datasets import DataSource
 from ..encoders.chat.layouts import BridgeLayout, BridgeQwen3Layout, BridgeTextLayout, Layout
 from ..errors import UserError
 from .encoding import trainer_encoder
-from .megatron_batches import EvaluationBatches, Source, TrainingBatches, notify, pad_multiple, refuse
+from .megatron_batches import (
+    EvaluationBatches,
+    Source,
+    TrainingBatches,
+    megatron_processor,
+    notify,
+    pad_multiple,
+)
+from .options import refuse
+
+if TYPE_CHECKING:
+    from megatron.bridge.training.config import ConfigContainer
+    from megatron.bridge.training.state import TrainState
 
 _LAYOUTS: dict[str, Layout] = {
     "gpt_step": BridgeTextLayout(),
@@ -26,7 +40,7 @@ class ChatMLDatasetConfig(DatasetProvider):
     """For `ConfigContainer.dataset`. The batch sizes, sequence length, seed and ranks are the container's."""
 
     #: A dataset or a metadataset, or a list of paths, each with its weight.
-    path: Any
+    path: DataSource
     #: The Hugging Face name or folder of the model. By default it is `tokenizer.tokenizer_model`.
     processor: str | None = None
     #: Which of Bridge's steps reads the batches. Only a forward step of your own needs to say.
@@ -76,7 +90,8 @@ class ChatMLDatasetConfig(DatasetProvider):
         return training, evaluation("val", state.consumed_valid_samples), evaluation("test", 0)
 
     def _step(self, forward_step: object) -> str:
-        module = getattr(getattr(forward_step, "func", forward_step), "__module__", None) or ""
+        function = getattr(forward_step, "func", forward_step)  # it may be a `functools.partial`
+        module = getattr(function, "__module__", None) or ""
         found = module.rpartition(".")[2] if module.startswith("megatron.bridge.") else None
         if found and self.step not in (None, found):
             raise UserError(f"dataset.step is {self.step!r}, but the run uses {found}. Remove dataset.step.")
@@ -96,8 +111,9 @@ class ChatMLDatasetConfig(DatasetProvider):
             pad_multiple(size or 1, model.tensor_model_parallel_size, model.sequence_parallel)
             for size in (model.context_parallel_size, config.dist.eval_context_parallel_size)
         ]
+        template, special_tokens = _resolve_chat_template(config.tokenizer), config.tokenizer.special_tokens
         encoder = trainer_encoder(
-            processor,
+            megatron_processor(processor, chat_template=template, special_tokens=special_tokens),
             self.encoder_options,
             layout=_LAYOUTS[step],
             seq_length=model.seq_length,
@@ -121,13 +137,15 @@ class ChatMLDatasetConfig(DatasetProvider):
             options=self.loader_options,
         )
 
-    def _check(self, config: Any, step: str, pack: bool, micro_batch: int) -> None:
+    def _check(self, config: "ConfigContainer", step: str, pack: bool, micro_batch: int) -> None:
         model = config.model
         refuse(
             {
                 'Leave dataset.dataloader_type at "external". The batches are made already.': (
                     self.dataloader_type != "external"
                 ),
+                'Keep "return_padding_mask": True in dataset.dataset_kwargs. Without it, the middle pipeline '
+                "stages get no boundaries.": not self.dataset_kwargs.get("return_padding_mask"),
                 "Set model.calculate_per_token_loss=True. Without it, a row with one trained token weighs as "
                 "much as a full one.": not model.calculate_per_token_loss,
                 "Set model.variable_seq_lengths=True, or use micro-batches of 1. Several packed rows travel "
@@ -144,23 +162,27 @@ class ChatMLDatasetConfig(DatasetProvider):
 
 
 class _Run(NamedTuple):
-    config: Any
-    train_state: Any
+    """What a dataset needs to know of the run that it is built for."""
+
+    config: "ConfigContainer"
+    train_state: "TrainState"
     group: dist.ProcessGroup
     eval_group: dist.ProcessGroup
     forward_step: object
 
 
 def _find_run(dataset: ChatMLDatasetConfig) -> _Run:
-    """Bridge tells a provider nothing of the run, so this reads the arguments of its callers in Bridge."""
+    """Read the run from the variables of the functions in Bridge that are calling us.
+
+    Bridge gives a provider only sample counts, a tokenizer and process groups. It has no global state to ask.
+    Its callbacks get the container, but not the forward step, which decides the layout of the batches.
+    """
     names: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__", "").startswith("megatron.bridge."):
             names = {**frame.f_locals, **names}
-    if getattr(names.get("cfg"), "dataset", None) is not dataset or not {"train_state", "dp_group"} <= {
-        *names
-    }:
+    if not (names.keys() >= {"cfg", "train_state", "dp_group"} and names["cfg"].dataset is dataset):
         raise UserError(
             "ChatMLDatasetConfig must be the `dataset` of the ConfigContainer that Megatron-Bridge 0.8 is "
             "setting up. Anywhere else, use `build_data_loader`."

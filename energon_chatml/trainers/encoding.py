@@ -1,22 +1,24 @@
 """The chat encoder as every integration builds it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.energon import Sample
 
 from ..encoders.chat.encoder import ChatMLTaskEncoder
-from ..encoders.chat.sequences import TokenSequence
+from ..encoders.chat.sequences import ChatItem
 from ..encoders.items import Origin
 from ..errors import DataError, UserError
+from .options import Options, merged
 
-Options = Mapping[str, Any]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 class TrainerEncoder(ChatMLTaskEncoder):
-    """Stops at media that can't reach the model. Skipping them would quietly train on part of the data."""
+    """Stops the run at media that can't reach the model, where a plain encoder would skip the sample."""
 
-    def encode(self, sample: Sample, origin: Origin) -> list[TokenSequence]:
+    def encode(self, sample: Sample, origin: Origin) -> list[ChatItem]:
         try:
             return super().encode(sample, origin)
         except DataError as error:
@@ -29,12 +31,14 @@ class TrainerEncoder(ChatMLTaskEncoder):
                 "Megatron-Bridge's vlm_step or with EnergonTrainer, or drop such samples with a transform."
             ) from None
 
-    def length_settings(self, tags: Mapping[str, Any]) -> dict[str, Any]:
-        # Lengths that another encoder cached, having skipped such samples, must not hide them from this one.
+    def length_settings(self, tags: Mapping[str, object]) -> dict[str, object]:
+        # A plain encoder caches such samples as skipped. This one would miss them if it shared that cache.
         return {**super().length_settings(tags), "layout": self.layout.name}
 
 
-def trainer_encoder(processor: Any, options: Options, **decided: Any) -> ChatMLTaskEncoder:
+def trainer_encoder(
+    processor: "str | ProcessorMixin | PreTrainedTokenizerBase", options: Options, **decided: object
+) -> ChatMLTaskEncoder:
     """The encoder with the user's `options`, and with what the trainer's own settings have `decided`."""
     encoder = TrainerEncoder(processor, **merged("encoder_options", options, decided))
     if options.get("task", "sft") != "sft":
@@ -43,11 +47,3 @@ def trainer_encoder(processor: Any, options: Options, **decided: Any) -> ChatMLT
             "Use `build_data_loader` with a preference loss."
         )
     return encoder
-
-
-def merged(name: str, options: Options, decided: Options) -> dict[str, Any]:
-    if taken := sorted(options.keys() & decided.keys()):
-        raise UserError(
-            f"{name} has {', '.join(taken)}, which the trainer's own settings decide. Remove that."
-        )
-    return {**options, **decided}

@@ -1,10 +1,10 @@
 """Epochs for a trainer that counts in them. Each has its own plan, and holds every sample once."""
 
-import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from ..encoders.batches import Batch
 from ..loading.planned import PlannedLoader
 
 
@@ -15,6 +15,7 @@ class Position:
     epoch: int = 0
     #: The rows of that epoch that have been trained on.
     row: int = 0
+    #: Names the data and the settings, so that a change is noticed on resuming.
     identity: dict[str, str] | None = None
 
 
@@ -32,13 +33,17 @@ class Epochs:
         if start.identity is not None:
             self._loader.check_identity(start.identity)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         self._loader.seek(self.row)
         return iter(self._loader)
 
     @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.row, dict(self._loader.identity))
+
+    @property
     def steps_left(self) -> int:
-        """In this epoch."""
+        """The steps that this epoch still has."""
         return self._steps(_rows_of(self._loader) - self.row)
 
     @property
@@ -61,10 +66,6 @@ class Epochs:
         self.close()
         self.epoch, self.row, self._loader = epoch, 0, self._loader_of(epoch)
 
-    def state(self) -> dict[str, Any]:
-        """The fields of a `Position`, as plain data."""
-        return dataclasses.asdict(Position(self.epoch, self.row, dict(self._loader.identity)))
-
     def close(self) -> None:
         self._loader.close()
 
@@ -72,7 +73,7 @@ class Epochs:
         return self._build(epochs=1, first_epoch=epoch, global_batch_size=self._step_rows)
 
     def _steps(self, rows: float) -> int:
-        return max(int(-(-rows // self._step_rows)), 0)
+        return max(math.ceil(rows / self._step_rows), 0)
 
 
 def _rows_of(loader: PlannedLoader) -> int:

@@ -1,10 +1,10 @@
-"""The iterators that Megatron-LM and Megatron-Bridge both take as an external data loader."""
+"""What Megatron-LM and Megatron-Bridge share: the iterators that both take as an external data loader."""
 
-import itertools
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
@@ -12,11 +12,15 @@ from megatron.core.num_microbatches_calculator import get_current_running_global
 from .._energon.datasets import DataSource
 from ..encoders.batches import Batch
 from ..encoders.chat.encoder import ChatMLTaskEncoder
+from ..encoders.pretrained import pretrained
 from ..errors import UserError
 from ..loading import EmptySplitError
 from ..loading.loader import build_data_loader
 from ..loading.planned import PlannedLoader
-from .encoding import Options, merged
+from .options import Options, merged
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 class DataRecord(TypedDict):
@@ -35,7 +39,7 @@ class Source:
     pack: bool
     seed: int
     num_workers: int
-    #: Among the ranks that get different data.
+    #: These two count only the ranks that get different data.
     rank: int
     world_size: int
     options: Options
@@ -73,12 +77,19 @@ class TrainingBatches(Iterator[Batch]):
         global_batch = get_current_running_global_batch_size()
         self.loader = source.loader(path, "train", micro_batch, global_batch, one_pass=False)
         self._rows_in_batch = micro_batch * source.world_size
-        self._consumed, self._first_row = consumed, 0
+        self._consumed, self._first_row = consumed, consumed if new_data else 0
+        self._is_unchecked = consumed > 0
         self._new_data, self._flag = new_data, flag
         self._rows_in_step = self._rows_left_in_step = 0
         self._batches: Iterator[Batch] = iter(())
 
     def __next__(self) -> Batch:
+        if self._is_unchecked:
+            self._is_unchecked = False
+            notify(
+                "The checkpoint doesn't say which data it was trained on. "
+                f"Training goes on from row {self._consumed - self._first_row:,} of this data."
+            )
         if not self._rows_left_in_step:
             self._rows_left_in_step = rows = get_current_running_global_batch_size()
             if rows != self._rows_in_step:  # at the start, and whenever the batch size ramps up
@@ -91,22 +102,20 @@ class TrainingBatches(Iterator[Batch]):
     def save_state(self) -> DataRecord:
         return {"identity": dict(self.loader.identity), "first_row": self._first_row}
 
-    def restore_state(self, saved: Any) -> None:
-        """Check that the checkpoint was trained on this data. `saved` may be another loader's, or None."""
+    def restore_state(self, saved: object) -> None:
+        """Check that the checkpoint was trained on this data.
+
+        `saved` may be another loader's state, or None. Bridge doesn't call this at all if it finds no state.
+        """
         if not (isinstance(saved, dict) and saved.keys() == DataRecord.__required_keys__):
-            self._first_row = self._consumed if self._new_data else 0
-            notify(
-                "The checkpoint doesn't say which data it was trained on. "
-                f"Training goes on from row {self._consumed - self._first_row:,} of this data."
-            )
             return
+        self._is_unchecked = False
         try:
             self.loader.check_identity(saved["identity"])
             self._first_row = saved["first_row"]
         except UserError as error:
             if not self._new_data:
                 raise UserError(f"{error} To start this data from its beginning, set {self._flag}.") from None
-            self._first_row = self._consumed
 
 
 class EvaluationBatches(Iterator[Batch]):
@@ -119,14 +128,17 @@ class EvaluationBatches(Iterator[Batch]):
     def __init__(
         self, source: Source, path: DataSource, split: str, micro_batch: int, global_batch: int
     ) -> None:
-        self._source, self._where = source, (path, split, micro_batch, global_batch)
-        self._whole = source.loader(*self._where, one_pass=True)
+        self._source, self._micro_batch, self._global_batch = source, micro_batch, global_batch
+        self._build = functools.partial(source.loader, path, split, micro_batch, global_batch)
+        self._whole = self._build(one_pass=True)
         self._batches = self._passes(len(self))
 
     @classmethod
-    def unless_empty(cls, *arguments: Any) -> "EvaluationBatches | None":
+    def unless_empty(
+        cls, source: Source, path: DataSource, split: str, micro_batch: int, global_batch: int
+    ) -> "EvaluationBatches | None":
         try:
-            return cls(*arguments)
+            return cls(source, path, split, micro_batch, global_batch)
         except EmptySplitError:
             return None
 
@@ -142,30 +154,40 @@ class EvaluationBatches(Iterator[Batch]):
         if steps >= len(self):
             self._batches = self._passes(steps)
         else:
-            shuffled = self._source.loader(*self._where, one_pass=False)
+            shuffled = self._build(one_pass=False)
             shuffled.seek(consumed)
-            self._batches = itertools.chain.from_iterable([shuffled])
+            self._batches = iter(shuffled)
 
     def _passes(self, steps: int) -> Iterator[Batch]:
-        _, _, micro_batch, global_batch = self._where
-        fillers = steps * global_batch // (micro_batch * self._source.world_size) - len(self._whole)
+        source = self._source
+        batches = steps * self._global_batch // (self._micro_batch * source.world_size)
         while True:
             yield from self._whole
-            for _ in range(fillers):
-                yield self._source.encoder.collate([[] for _ in range(micro_batch)], packed=self._source.pack)
+            for _ in range(batches - len(self._whole)):
+                yield source.encoder.collate([[] for _ in range(self._micro_batch)], packed=source.pack)
 
 
 def pad_multiple(context_parallel: int, tensor_parallel: int, sequence_parallel: bool) -> int:
     """Context parallelism cuts each sample into 2 · cp chunks, which sequence parallelism cuts again."""
-    return (
-        1 if context_parallel == 1 else 2 * context_parallel * (tensor_parallel if sequence_parallel else 1)
-    )
+    if context_parallel == 1:
+        return 1
+    return 2 * context_parallel * (tensor_parallel if sequence_parallel else 1)
 
 
-def refuse(faults: dict[str, bool]) -> None:
-    """Raise one error with every message whose fault is present, so that one restart mends them all."""
-    if found := [message for message, is_present in faults.items() if is_present]:
-        raise UserError("\n- ".join(["These settings would hang or train wrongly on this data:", *found]))
+def megatron_processor(
+    name: str, *, chat_template: str | None, special_tokens: Sequence[str] | None
+) -> "ProcessorMixin | PreTrainedTokenizerBase":
+    """The processor of that name, with what the trainer's settings change in the trainer's own tokenizer."""
+    processor = pretrained(name, "AutoProcessor")
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if missing := [token for token in special_tokens or () if token not in tokenizer.get_vocab()]:
+        raise UserError(
+            f"The trainer adds the special tokens {missing}, but {name} lacks them, so the batches would "
+            "never hold them. Add them to that tokenizer, save it in a folder, and name the folder instead."
+        )
+    if chat_template:
+        processor.chat_template = tokenizer.chat_template = chat_template
+    return processor
 
 
 def notify(message: str) -> None:

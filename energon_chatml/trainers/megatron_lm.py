@@ -13,9 +13,17 @@ from megatron.training.utils import get_blend_and_blend_per_split
 from .._energon.datasets import DataSource
 from ..encoders.chat.layouts import MegatronLayout
 from ..errors import UserError
-from .encoding import Options, trainer_encoder
-from .megatron_batches import EvaluationBatches, Source, TrainingBatches, notify, pad_multiple
+from .encoding import trainer_encoder
+from .megatron_batches import (
+    EvaluationBatches,
+    Source,
+    TrainingBatches,
+    megatron_processor,
+    notify,
+    pad_multiple,
+)
 from .megatron_settings import Settings, check_training, mend_evaluation
+from .options import Options
 
 #: Megatron's form of a list of datasets: their paths, and their weights if any were given.
 Blend = tuple[list[str], list[float] | None]
@@ -76,7 +84,9 @@ class DatasetsProvider:
         if not (processor := settings.chatml_processor or settings.tokenizer_model):
             raise UserError("Give the Hugging Face name or folder of the model in --tokenizer-model.")
         encoder = trainer_encoder(
-            processor,
+            megatron_processor(
+                processor, chat_template=settings.chat_template, special_tokens=settings.special_tokens
+            ),
             {**self.encoder_options, **(settings.chatml_encoder_options or {})},
             layout=MegatronLayout(takes_media=False),
             seq_length=settings.max_seq_length_per_sample or settings.seq_length,

@@ -8,11 +8,23 @@ from megatron.core import mpu
 from megatron.training import get_args, global_vars
 from packaging.version import Version
 
-from .megatron_batches import notify, refuse
+from .megatron_batches import notify
+from .options import refuse
+
+#: The flags that make Megatron pack samples itself.
+_OWN_PACKING = (
+    "hybrid_context_parallel",
+    "dynamic_context_parallel",
+    "sequence_packing_scheduler",
+    "use_varlen_dataset",
+)
 
 
 class Settings:
-    """By the name of their flags. Release 0.21 moved them from `args` into a run config and a train state."""
+    """Gives each setting under the name of its flag, wherever this release keeps it.
+
+    Release 0.21 moved many of them from `args` into a run config and a train state.
+    """
 
     def __init__(self) -> None:
         self.args: argparse.Namespace = get_args()
@@ -61,14 +73,6 @@ def check_training(settings: Settings) -> None:
     )
     # Megatron would put a sampler around our batches, and wait for a mask that packed attention doesn't use.
     settings.change(dataloader_type="external", create_attention_mask_in_dataloader=False)
-
-
-_OWN_PACKING = (
-    "hybrid_context_parallel",
-    "dynamic_context_parallel",
-    "sequence_packing_scheduler",
-    "use_varlen_dataset",
-)
 
 
 def mend_evaluation(settings: Settings) -> None:

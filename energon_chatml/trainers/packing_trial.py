@@ -1,5 +1,7 @@
 """Finding out whether a Hugging Face model keeps packed samples apart, by giving it some."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 
@@ -10,7 +12,17 @@ from ..encoders.chat.layouts.leaks import Config, reads_boundaries
 from ..encoders.chat.sequences import TokenSequence
 from ..errors import UserError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _SAMPLE_TOKENS = 21
+
+
+def tried_on(model: "PreTrainedModel", encoder: ChatMLTaskEncoder) -> ChatMLTaskEncoder:
+    """An `hf` encoder that may pack for `model`, or a `UserError` if samples would see each other."""
+    tried = encoder.replace(layout=layout_to_try(model.config.to_dict()))
+    try_packs(model, tried, model.device)
+    return tried
 
 
 def layout_to_try(model_config: Config) -> HuggingFaceLayout:

@@ -8,10 +8,11 @@ import torch
 import transformers
 from miniatures import miniature
 from tiny_models import tiny_qwen_vl
+from torch.distributed.tensor import DTensor
 from training_data import tokenized_chats, write_training_data  # noqa: F401
 
 from energon_chatml import ChatMLTaskEncoder, build_data_loader
-from energon_chatml.trainers.huggingface import EnergonTrainer
+from energon_chatml.trainers.huggingface import EnergonTrainer, tried_on
 
 
 class NotingTrainer(EnergonTrainer):
@@ -26,23 +27,59 @@ def _model(name, processor):
 
 
 def _weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).numpy()
+    whole = [part.full_tensor() if isinstance(part, DTensor) else part for part in model.parameters()]
+    return torch.cat([parameter.detach().flatten() for parameter in whole]).numpy()
 
 
-def train(folder, name, *, resume=None, trainer=(), **arguments):
+def _sharded(model):
+    """The same model under FSDP2. On a CPU, accelerate shards nothing, but transformers' loading does."""
+    model.save_pretrained("to_shard")
+    torch.distributed.barrier()
+    config = transformers.distributed.DistributedConfig(fsdp_size=torch.distributed.get_world_size())
+    sharded = type(model).from_pretrained("to_shard", distributed_config=config)
+    assert all(isinstance(parameter, DTensor) for parameter in sharded.parameters())
+    return sharded
+
+
+class Preemption(transformers.TrainerCallback):
+    """Asks for a just-in-time checkpoint during the optimizer's step, as a SIGTERM would."""
+
+    def __init__(self, trainer, step):
+        self.manager = next(
+            one.jit_manager for one in trainer.callback_handler.callbacks if "JIT" in str(one)
+        )
+        self.step = step
+
+    def on_optimizer_step(self, args, state, control, **_):
+        self.manager.is_checkpoint_requested = state.global_step + 1 == self.step
+
+
+def _trainer(folder, name, *, is_sharded=False, trainer=(), **arguments):
     os.chdir(folder)
     processor = transformers.AutoProcessor.from_pretrained("processor" if name == "qwen_vl" else "tokenizer")
     defaults = {"output_dir": "unused", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
     defaults |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "per_device_train_batch_size": 1}
     quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "per_device_eval_batch_size": 2}
+    model = None if "model_init" in trainer else _model(name, processor)
     noting = NotingTrainer(
-        _model(name, processor),
+        _sharded(model) if is_sharded else model,
         transformers.TrainingArguments(**quiet, **defaults | arguments),
         processing_class=processor,
-        loader_options={"cache_dir": "cache"},
-        **{"train_dataset": "chats", "seq_length": 96, **dict(trainer)},
+        **{
+            "train_dataset": "chats",
+            "seq_length": 96,
+            "loader_options": {"cache_dir": "cache"},
+            **dict(trainer),
+        },
     )
     noting.steps = {}
+    return noting
+
+
+def train(folder, name, *, resume=None, preempted_at=None, **options):
+    noting = _trainer(folder, name, enable_jit_checkpoint=bool(preempted_at), **options)
+    if preempted_at:
+        noting.add_callback(Preemption(noting, preempted_at))
     noting.train(resume_from_checkpoint=resume)
     return types.SimpleNamespace(
         steps=noting.steps,
@@ -52,11 +89,35 @@ def train(folder, name, *, resume=None, trainer=(), **arguments):
     )
 
 
+def saved_arguments(folder, checkpoint):
+    return torch.load(folder / checkpoint / "training_args.bin", weights_only=False).to_dict()
+
+
+def train_two_models(folder, *names):
+    """As a search for hyperparameters does."""
+    models = iter([names[0], *names])  # the constructor builds one too
+    noting = _trainer(folder, None, trainer={"model_init": lambda: miniature(next(models))}, max_steps=1)
+    for _ in names:
+        noting.train()
+
+
 def count_labels(prediction):
+    assert prediction.inputs.shape == prediction.label_ids.shape
     return {"labels": int((prediction.label_ids != -100).sum())}
 
 
-def train_by_hand(folder, name):
+class CountLabelsByBatch:
+    count = 0
+
+    def __call__(self, prediction, compute_result):
+        self.count += int((prediction.label_ids != -100).sum())
+        if not compute_result:
+            return None
+        count, self.count = self.count, 0
+        return {"labels": count}
+
+
+def train_by_hand(folder, name, label_smoothing=0.0):
     """One SGD step on all of `pictures`, from the processor's own tensors, a sample at a time."""
     from shards import jpeg, opened
     from training_data import PICTURES
@@ -74,7 +135,7 @@ def train_by_hand(folder, name):
         trained = len(processor.tokenizer(answer + "<|im_end|>").input_ids)
         logits = model(**inputs).logits[0, -trained - 2 : -2]
         total += torch.nn.functional.cross_entropy(
-            logits, inputs.input_ids[0, -trained - 1 : -1], reduction="sum"
+            logits, inputs.input_ids[0, -trained - 1 : -1], reduction="sum", label_smoothing=label_smoothing
         )
         count += trained
     (total / count).backward()
@@ -93,7 +154,7 @@ def mean_loss_by_hand(folder, name, keys):
 def accelerate_loop(folder, *, save_after=None, load=False):
     os.chdir(folder)
     accelerator, model = accelerate.Accelerator(cpu=True), miniature("llama")
-    encoder = ChatMLTaskEncoder("tokenizer", seq_length=96, layout="hf")
+    encoder = tried_on(model, ChatMLTaskEncoder("tokenizer", seq_length=96, layout="hf"))
     loader = build_data_loader(
         "chats", encoder, batch_size=1, pack=True, epochs=1, num_workers=0, cache_dir="cache"
     )
@@ -103,11 +164,9 @@ def accelerate_loop(folder, *, save_after=None, load=False):
         accelerator.load_state("accelerate")
     keys = []
     for step, batch in enumerate(loader, 1):
-        inputs = {
-            **encoder.to_device(batch, accelerator.device),
-            "num_items_in_batch": batch.step_trained_tokens,
-        }
-        accelerator.backward(model(**inputs).loss * accelerator.num_processes)
+        share = int((batch["labels"] != -100).sum()) / batch.step_trained_tokens
+        loss = model(**encoder.to_device(batch, accelerator.device)).loss
+        accelerator.backward(loss * share * accelerator.num_processes)
         optimizer.step()
         optimizer.zero_grad()
         keys += batch.sample_keys

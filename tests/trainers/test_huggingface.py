@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import transformers
 from forked_ranks import RankError
+from packaging.version import Version
 from training_data import keys_of
 
 
@@ -24,23 +26,48 @@ def by_hand(run):
     return run("train_by_hand", "qwen_vl")[0]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "batch", "accumulated", "options"),
-    [
-        (1, 24, 1, {"pack": False}),
-        (1, 5, 5, {"pack": False}),
-        (1, 1, 24, {"encoder_options": {"pixels": "uint8"}}),
-        (2, 2, 6, {"encoder_options": {"dummy_image": True}}),
-    ],
-)
-def test_accumulation_gives_the_update_of_one_large_batch(run, by_hand, ranks, batch, accumulated, options):
+def step_on_pictures(run, batch, accumulated, trainer=(), **options):
     sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulated}
-    result = run("train", "qwen_vl", trainer={"train_dataset": "pictures", **options}, ranks=ranks, **sizes)[
-        0
-    ]
+    return run(
+        "train", "qwen_vl", trainer={"train_dataset": "pictures", **dict(trainer)}, **sizes, **options
+    )[0]
+
+
+def assert_same_step(result, by_hand):
     assert logged(result, "loss") == [pytest.approx(by_hand.loss, rel=1e-4)]
     update = np.abs(by_hand.weights - by_hand.before).max()
     assert update > 1e-3 and np.abs(result.weights - by_hand.weights).max() < 1e-3 * update
+
+
+@pytest.mark.parametrize(
+    ("batch", "accumulated", "trainer"),
+    [(24, 1, {"pack": False}), (5, 5, {"pack": False}), (1, 24, {"encoder_options": {"pixels": "uint8"}})],
+)
+def test_accumulation_gives_the_update_of_one_large_batch(run, by_hand, batch, accumulated, trainer):
+    assert_same_step(step_on_pictures(run, batch, accumulated, trainer), by_hand)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_checkpointing": True},
+        {"ddp_find_unused_parameters": False},
+        pytest.param(
+            {"is_sharded": True},
+            marks=pytest.mark.skipif(
+                Version(transformers.__version__) < Version("5.27"), reason="it can't shard while loading"
+            ),
+        ),
+    ],
+    ids=["checkpointing", "no search for unused parameters", "fsdp"],
+)
+def test_two_processes_give_that_update_though_some_batches_have_no_image(run, by_hand, options):
+    assert_same_step(step_on_pictures(run, 1, 12, ranks=2, **options), by_hand)
+
+
+def test_smoothed_labels_are_shifted_for_a_vision_model_too(run):
+    result = step_on_pictures(run, 2, 12, label_smoothing_factor=0.1)
+    assert_same_step(result, run("train_by_hand", "qwen_vl", label_smoothing=0.1)[0])
 
 
 def test_a_model_that_ignores_the_token_count_trains_alike_and_gets_no_nan_from_fillers(run):
@@ -93,22 +120,55 @@ def test_a_run_saved_on_two_processes_resumes_on_one(run, undisturbed):
     assert keys_in(rows_by_step(run("train", "llama", resume="two/checkpoint-2", **other))) == keys_of("more")
 
 
-@pytest.mark.parametrize("pack", [True, False])
-def test_the_evaluation_loss_is_the_mean_over_tokens(run, pack):
-    from huggingface_ranks import count_labels
+def test_a_checkpoint_made_on_preemption_repeats_no_step_and_keeps_the_arguments(run, undisturbed):
+    options = {"output_dir": "preempted", "num_train_epochs": 2, "gradient_accumulation_steps": 4}
+    before = rows_by_step(run("train", "llama", preempted_at=2, **options))
+    after = rows_by_step(run("train", "llama", resume=True, **options))
+    assert len(before) == 2 and before + after == rows_by_step(undisturbed)
+    assert not run("saved_arguments", "preempted/checkpoint-2")[0]["ignore_data_skip"]
 
-    options = {"train_dataset": "with_val", "pack": pack, "compute_metrics": count_labels}
+
+@pytest.mark.parametrize(("pack", "by_batch"), [(True, True), (False, False)])
+def test_the_evaluation_loss_is_the_mean_over_tokens_and_metrics_see_each_once(run, pack, by_batch):
+    from huggingface_ranks import CountLabelsByBatch, count_labels
+
+    metrics = CountLabelsByBatch() if by_batch else count_labels
+    options = {"train_dataset": "with_val", "pack": pack, "compute_metrics": metrics}
+    evaluating = {"eval_strategy": "epoch", "batch_eval_metrics": by_batch, "include_for_metrics": ["inputs"]}
     result = run(
-        "train", "llama", trainer=options, learning_rate=0, num_train_epochs=2, eval_strategy="epoch", ranks=2
+        "train", "llama", trainer=options, learning_rate=0, num_train_epochs=2, ranks=2, **evaluating
     )[0]
     loss, tokens = run("mean_loss_by_hand", "llama", keys_of("with_val"))[0]
     assert logged(result, "eval_loss") == [pytest.approx(loss, rel=1e-5)] * 2
     assert logged(result, "eval_labels") == [tokens] * 2
 
 
-def test_a_missing_val_split_stops_the_run_before_its_first_step(run):
-    with pytest.raises(RankError, match="EmptySplitError"):
-        run("train", "llama", eval_strategy="steps", eval_steps=1000)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eval_strategy": "steps", "eval_steps": 1000}, "EmptySplitError"),
+        ({"trainer": {"data_collator": print}}, "Remove data_collator"),
+        ({"trainer": {"encoder_options": {"task": "preference"}}}, "would also learn the rejected answers"),
+        ({"trainer": {"loader_options": {"seed": 1}}}, "loader_options has seed"),
+        (
+            {
+                "train_sampling_strategy": "sequential",
+                "dataloader_drop_last": True,
+                "accelerator_config": {"split_batches": True},
+                "include_for_metrics": ["loss"],
+            },
+            "(?s)train_sampling_strategy.*dataloader_drop_last.*split_batches.*include_for_metrics",
+        ),
+    ],
+)
+def test_what_would_be_ignored_or_fail_later_stops_the_run_before_its_first_step(run, options, message):
+    with pytest.raises(RankError, match=message):
+        run("train", "llama", **options)
+
+
+def test_each_model_that_model_init_builds_is_tried(run):
+    with pytest.raises(RankError, match="doesn't keep packed samples apart"):
+        run("train_two_models", "llama", "bloom")
 
 
 def test_a_hybrid_is_refused_packed_and_trains_unpacked(run):

@@ -2,6 +2,7 @@
 
 import collections
 
+import pytest
 from training_data import keys_of
 
 CLIPS = [f"{number:06}" for number in range(13)]
@@ -39,6 +40,27 @@ def test_packed_epochs_are_true_and_resume_from_anywhere(run):
     (resumed,) = run("fit_from_each", "chats", list(starts), **options)
     for (checkpoint, step), notes in zip(starts.items(), resumed, strict=True):
         assert notes["train"] == whole["train"][step:], checkpoint
+    some = ["epochs/step=3.ckpt", "epochs/epoch=1.ckpt", f"epochs/step={ends[1] - 1}.ckpt"]
+    (resumed,) = run("fit_from_each", "chats", some, module={"asks_for_steps": True}, **options)
+    assert [notes["train"] for notes in resumed] == [whole["train"][starts[name] :] for name in some]
+
+
+@pytest.mark.parametrize("dataset", ["chats", "with_val"])
+def test_a_run_that_was_stopped_inside_an_epoch_goes_on_with_that_epoch(run, dataset):
+    (before,) = run("fit", dataset, save=f"stopped_{dataset}", max_epochs=2, module={"stop_at": 3})
+    (after,) = run("fit", dataset, resume=f"stopped_{dataset}/epoch=0.ckpt", max_epochs=2)
+    notes = before["train"] + after["train"]
+    assert len(before["train"]) == 3 and keys_in(notes, 0) == keys_in(notes, 1) == keys_of(dataset)
+
+
+def test_a_data_module_that_was_used_before_gives_a_new_run_whole_epochs(run):
+    first, second = run("fit_after_other_use")[0]
+    assert keys_in(first["train"]) == keys_in(second["train"]) == keys_of("chats")
+
+
+def test_the_documented_losses_are_means_over_tokens(run):
+    (ours, by_hand), (val_loss, loss_by_hand) = run("one_step_and_by_hand", ranks=2)[0]
+    assert abs(ours - by_hand).max() < 1e-5 and val_loss == pytest.approx(loss_by_hand, rel=1e-4)
 
 
 def test_a_packed_run_saved_on_two_processes_finishes_its_epochs_on_one(run):

@@ -16,6 +16,7 @@ from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model import _get_packed_
 from megatron.bridge.training import config, gpt_step, initialize, setup, train, vlm_step
 from megatron.bridge.training import eval as evaluation
 from megatron.bridge.training import pretrain as pretraining
+from megatron.bridge.training.callbacks import CallbackManager
 from megatron.core.models.gpt import GPTModel
 from tiny_gpt import SEQ_LENGTH, SIZES, VOCABULARY, Record, losses_alone  # noqa: F401
 from torch.distributed import distributed_c10d
@@ -28,8 +29,11 @@ from energon_chatml.trainers.bridge import ChatMLDatasetConfig
 STEPS = {"gpt_step": gpt_step, "vlm_step": vlm_step, "qwen3_vl_step": qwen3_vl_step}
 
 
-def pretrain(folder, step, *, is_wrapped=False, **sections):
-    """Each of `sections` is a dict of changes to that part of the ConfigContainer."""
+def pretrain(folder, step, *, is_wrapped=False, late=(), **sections):
+    """Each of `sections` is a dict of changes to that part of the ConfigContainer.
+
+    `late` changes the model's settings once it is built, for those that would need a GPU.
+    """
     os.chdir(folder)
     _stand_in_for_the_gpu()
     record, inputs = Record(), _note_model_inputs()
@@ -45,8 +49,10 @@ def pretrain(folder, step, *, is_wrapped=False, **sections):
         for name, value in changes.items():
             assert hasattr(getattr(container, section), name), name
             setattr(getattr(container, section), name, value)
+    callbacks = CallbackManager()
+    callbacks.register("on_data_init_start", lambda context: vars(context.state.cfg.model).update(late))
     try:
-        pretraining.pretrain(container, forward_step)
+        pretraining.pretrain(container, forward_step, callbacks)
     except SystemExit as stop:  # exit_interval
         assert not stop.code
     return types.SimpleNamespace(**vars(record), inputs=inputs)
@@ -121,6 +127,7 @@ def _note_model_inputs():
                 )
             is_pad = input_ids == tokenizer.pad_token_id
             note = {
+                "text": tokenizer.decode(input_ids[0]),
                 "image tokens": int((input_ids == image_id).sum()),
                 "patches": 0 if pixel_values is None else len(pixel_values),
                 "padding": int(is_pad.sum()),

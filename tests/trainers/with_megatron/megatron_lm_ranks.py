@@ -29,6 +29,7 @@ from tiny_gpt import SEQ_LENGTH, SIZES, VOCABULARY, Record, losses_alone  # noqa
 from training_data import tokenized_chats, write_training_data  # noqa: F401
 
 from energon_chatml.trainers import megatron_lm
+from energon_chatml.trainers.megatron_settings import Settings
 
 _FLAGS = (
     f"""
@@ -186,22 +187,44 @@ def context_parallel_shares(folder, flags):
     """
     shares = []
 
-    def split_batches(provider, forward_step):
-        script, batches = forward_step.__globals__, provider(None)[0]
-        for batch in itertools.islice(batches, 6):
+    def split_batches(provider, script):
+        for batch in itertools.islice(provider(None)[0], 6):
             share = script["get_batch"](iter([batch]))
             share = dict(zip(script["BATCH_KEYS"], share, strict=True)) if CHECKOUT else share
             trained = share["loss_mask"] > 0
             pairs = torch.stack([share["position_ids"][trained], share["labels"][trained]], 1).tolist()
             shares.append((batch.sample_keys, pairs))
-        raise SystemExit
+
+    _without_model(folder, flags, split_batches)
+    return shares
+
+
+def first_row(folder, flags, *, release=None, **changes):
+    """Its text. `changes` are made once Megatron has checked its flags, since some of them need a GPU."""
+    texts = []
+
+    def read(provider, script):
+        megatron.core.__version__ = release or megatron.core.__version__
+        settings = Settings()
+        assert not changes or any(hasattr(settings.args, name) for name in changes)
+        settings.change(**changes)
+        batches = provider(None)[0]
+        texts.append(batches.loader.plan.blend.encoder.tokenizer.decode(next(batches)["tokens"][0]))
+
+    _without_model(folder, flags, read)
+    return texts[0]
+
+
+def _without_model(folder, flags, use):
+    """Calls `use(provider, the script's names)` at the point where `pretrain()` would build the model."""
 
     def pretrain_without_model(config, provider, model_type, forward_step, **options):
-        training.setup_model_and_optimizer = lambda *_, **__: split_batches(provider, forward_step)
+        training.setup_model_and_optimizer = lambda *_, **__: sys.exit(
+            use(provider, forward_step.__globals__)
+        )
         with contextlib.suppress(SystemExit):
             training.pretrain(config, provider, model_type, forward_step, **options)
 
     _prepare(folder, flags)
     megatron.training.pretrain = pretrain_without_model
     (_checkouts_script if CHECKOUT else _own_script)(megatron_lm.add_arguments)
-    return shares

@@ -1,6 +1,12 @@
-"""What the tests ask of the records that the ranks return."""
+"""What the tests of both Megatron trainers share, mostly questions about the ranks' records."""
 
 import pytest
+
+#: Unlike the tokenizer's own, it has a word after each role.
+OTHER_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }} says\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant says\n{% endif %}"
+)
 
 
 def keys_in(batches):

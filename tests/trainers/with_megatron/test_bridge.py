@@ -2,7 +2,7 @@
 
 import pytest
 from forked_ranks import RankError
-from records import assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
+from records import OTHER_TEMPLATE, assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
 from training_data import keys_of
 
 DECENTRALIZED = {"use_decentralized_pg": True, "use_gloo_process_groups": False}
@@ -53,12 +53,14 @@ def test_the_model_gets_its_images_and_its_routers_see_the_padding(run, step):
     assert not any(note["routed padding"] or note["unrouted tokens"] for note in record.inputs)
 
 
-def test_a_run_saved_on_two_ranks_resumes_on_one_and_notices_other_data(run):
+def test_a_run_saved_on_two_ranks_resumes_on_one_and_notices_other_data(run, tmp_path):
     settings = {"optimizer": {"lr": 1e-2}, "train": {"train_iters": 6}}
     undisturbed = run("pretrain", "vlm_step", **settings)
     stopping = {**settings, "train": {"train_iters": 6, "exit_interval": 3}}
-    saved = run("pretrain", "vlm_step", ranks=2, checkpoint={"save": "saved", "save_interval": 3}, **stopping)
-    resuming = {**settings, "checkpoint": {"load": "saved"}}
+    saved = run(
+        "pretrain", "vlm_step", ranks=2, checkpoint={"save": str(tmp_path), "save_interval": 3}, **stopping
+    )
+    resuming = {**settings, "checkpoint": {"load": str(tmp_path)}}
     resumed = run("pretrain", "vlm_step", **resuming)
     assert rows_by_step(saved, 2) + rows_by_step(resumed, 4) == rows_by_step(undisturbed, 4)
     assert saved[0].step_losses + resumed[0].step_losses == pytest.approx(
@@ -67,10 +69,18 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_and_notices_other_data(run):
 
     with pytest.raises(RankError, match=r"UserError.*dataset\.new_data=True"):
         run("pretrain", "vlm_step", dataset={"path": "more"}, **resuming)
-    changed = run("pretrain", "vlm_step", dataset={"path": "more", "new_data": True}, **resuming)
-    assert keys_in(changed[0].training) == keys_in(
-        run("pretrain", "vlm_step", dataset={"path": "more"})[0].training
-    )
+    (fresh,) = run("pretrain", "vlm_step", dataset={"path": "more"})
+    (changed,) = run("pretrain", "vlm_step", dataset={"path": "more", "new_data": True}, **resuming)
+    without_record = {"path": "more", "new_data": True, "dataloader_load": ""}
+    (unrecorded,) = run("pretrain", "vlm_step", dataset=without_record, **resuming)
+    assert keys_in(changed.training) == keys_in(unrecorded.training) == keys_in(fresh.training)
+
+
+def test_the_tokenizer_sections_chat_template_is_used(run, tmp_path):
+    (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
+    tokenizer = {"chat_template_path": str(tmp_path / "other.jinja")}
+    (record,) = run("pretrain", "gpt_step", tokenizer=tokenizer, train={"train_iters": 1})
+    assert record.inputs[0]["text"].startswith("<|im_start|>user says\n")
 
 
 @pytest.mark.parametrize(
@@ -90,8 +100,12 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_and_notices_other_data(run):
         ("vlm_step", {"is_wrapped": True}, "name that one in dataset.step"),
         (
             "vlm_step",
-            {"model": {"calculate_per_token_loss": False}},
-            "Set model.calculate_per_token_loss=True",
+            {
+                "dataset": {"dataloader_type": "cyclic", "dataset_kwargs": {}},
+                "model": {"calculate_per_token_loss": False},
+                "late": {"overlap_moe_expert_parallel_comm": True},
+            },
+            "dataloader_type.*return_padding_mask.*calculate_per_token_loss=True.*overlap_moe_expert",
         ),
         (
             "vlm_step",

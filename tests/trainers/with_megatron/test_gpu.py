@@ -21,10 +21,11 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="test_megatron_lm.py runs this on the CPU")
 def test_a_real_megatron_step_gives_packed_tokens_their_losses_alone(folder):
-    with forked_ranks("megatron_lm_ranks", on_gpu=DEVICE == "cuda") as run:
+    with forked_ranks("megatron_lm_ranks", on_gpu=True) as run:
         (notes,) = run("packed_against_alone", folder)
-    tolerance = 0.15 if DEVICE == "cuda" else 1e-4  # bfloat16's rounding; a leak moves a loss by over 1
+    tolerance = 0.15  # bfloat16's rounding; a leak moves a loss by over 1
     assert len(notes) == 6 and all(device == DEVICE and deviation < tolerance for device, deviation in notes)
 
 

@@ -2,10 +2,11 @@
 
 import collections
 import os
+import shlex
 
 import pytest
 from forked_ranks import RankError
-from records import assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
+from records import OTHER_TEMPLATE, assert_each_token_has_its_loss_alone, keys_in, mean_loss, rows_by_step
 from training_data import keys_of
 
 CHATS = "--data-path chats --global-batch-size 4"
@@ -122,6 +123,43 @@ def test_settings_that_would_hang_or_mistrain_are_refused_together(run):
         run("pretrain", f"{CHATS} {PP} --micro-batch-size 2", with_our_arguments=False, ranks=2)
     with pytest.raises(RankError, match="encoder_options has seq_length, which the trainer's own settings"):
         run("pretrain", CHATS + """ --chatml-encoder-options '{"seq_length": 64}'""")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "message"),
+    [
+        (
+            "",
+            {
+                "overlap_moe_expert_parallel_comm": True,
+                "use_varlen_dataset": True,
+                "hybrid_context_parallel": True,
+            },
+            "Remove --overlap-moe-expert-parallel-comm.*packed already",
+        ),
+        ("", {"padded_vocab_size": 100}, "the model's vocabulary has only 100"),
+        ("--tokenizer-special-tokens '<new>'", {}, r"adds the special tokens \['<new>'\]"),
+        (
+            "--context-parallel-size 2 --eval-iters 1",
+            {"release": "0.20.0", "ranks": 2},
+            "reports a validation loss that is too low",
+        ),
+    ],
+    ids=["own packing", "vocabulary", "special tokens", "old validation"],
+)
+def test_other_settings_that_would_mistrain_are_refused(run, flags, options, message):
+    with pytest.raises(RankError, match=f"(?s)UserError.*{message}"):
+        run("first_row", f"{CHATS} {flags}", **options)
+
+
+def test_megatrons_chat_template_is_used(run):
+    (text,) = run("first_row", f"{CHATS} --chat-template {shlex.quote(OTHER_TEMPLATE)}")
+    assert text.startswith("<|im_start|>user says\n")
+
+
+def test_the_step_of_the_gpu_tests_gives_packed_tokens_their_losses_alone(run):
+    (notes,) = run("packed_against_alone")
+    assert len(notes) == 6 and all(deviation < 1e-4 for _, deviation in notes)
 
 
 def test_the_context_parallel_split_loses_no_trained_token(run):
