@@ -1,11 +1,10 @@
 """Models small enough to train on a CPU, with random weights. The examples use them in place of real ones."""
 
-from typing import Any
-
 import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 
-def tiny_qwen_vl(processor: Any) -> Any:
+def tiny_qwen_vl(processor: ProcessorMixin) -> PreTrainedModel:
     """The Qwen2-VL, Qwen2.5-VL or Qwen3-VL that matches `processor`."""
     family = type(processor).__name__.removesuffix("Processor")
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
@@ -30,11 +29,11 @@ def tiny_qwen_vl(processor: Any) -> Any:
     return getattr(transformers, f"{family}ForConditionalGeneration")(config)
 
 
-def tiny_language_model(tokenizer: Any) -> Any:
+def tiny_language_model(tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_text_settings(tokenizer)))
 
 
-def tiny_clip(tokenizer: Any, image_size: int) -> Any:
+def tiny_clip(tokenizer: PreTrainedTokenizerBase, image_size: int) -> PreTrainedModel:
     tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     ends = {
         "bos_token_id": tokenizer.bos_token_id,
@@ -48,7 +47,7 @@ def tiny_clip(tokenizer: Any, image_size: int) -> Any:
     return transformers.CLIPModel(config)
 
 
-def _text_settings(tokenizer: Any) -> dict[str, Any]:
+def _text_settings(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": 32,

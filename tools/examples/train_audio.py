@@ -1,12 +1,12 @@
 """Train a small denoiser under Lightning on audio with text: python tools/examples/train_audio.py DATASET"""
 
 import sys
-from typing import Any
 
 import lightning
 import torch
 
 from energon_chatml import AudioTextTaskEncoder, EnergonDataModule
+from energon_chatml.encoders.batches import Batch
 
 
 class Denoiser(lightning.LightningModule):
@@ -15,17 +15,17 @@ class Denoiser(lightning.LightningModule):
         self.filter = torch.nn.Conv1d(1, 1, kernel_size=9, padding="same")
         self.losses: list[float] = []
 
-    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+    def loss(self, batch: Batch) -> torch.Tensor:
         clean = batch["audio_text"]["waveform"]
         errors = self.filter(clean + 0.05 * torch.randn_like(clean)) - clean
         return errors.square().sum() / max(errors.numel(), 1)  # a validation filler has no rows
 
-    def training_step(self, batch: dict[str, Any]) -> torch.Tensor:
+    def training_step(self, batch: Batch) -> torch.Tensor:
         loss = self.loss(batch)
         self.losses.append(loss.item())
         return loss
 
-    def validation_step(self, batch: dict[str, Any]) -> None:
+    def validation_step(self, batch: Batch) -> None:
         self.log("val_loss", self.loss(batch), batch_size=len(batch["audio_text"]["text"]), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
