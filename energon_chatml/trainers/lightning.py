@@ -124,11 +124,11 @@ class EnergonDataModule(LightningDataModule):
     def _reopen_stopped_epoch(self) -> None:
         """Lightning would skip the rest of an epoch that `max_time` or `should_stop` ended early."""
         loop = self.trainer.fit_loop
-        was_cut_short = self._saved and not loop.epoch_loop.batch_progress.is_last_batch
+        is_counted_as_done = self._saved.get("epoch") == self.trainer.current_epoch - 1
         if (
             self._is_from_checkpoint
-            and was_cut_short
-            and self._saved["epoch"] == self.trainer.current_epoch - 1
+            and is_counted_as_done
+            and not loop.epoch_loop.batch_progress.is_last_batch
         ):
             for count in (loop.epoch_progress.current, loop.epoch_progress.total):
                 count.processed = count.completed = count.processed - 1

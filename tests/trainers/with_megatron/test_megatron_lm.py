@@ -157,6 +157,7 @@ def test_megatrons_chat_template_is_used(run):
     assert text.startswith("<|im_start|>user says\n")
 
 
+@pytest.mark.skipif("MEGATRON_LM" in os.environ, reason="it never uses a checkout's script")
 def test_the_step_of_the_gpu_tests_gives_packed_tokens_their_losses_alone(run):
     (notes,) = run("packed_against_alone")
     assert len(notes) == 6 and all(deviation < 1e-4 for _, deviation in notes)
