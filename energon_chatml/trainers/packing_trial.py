@@ -21,7 +21,8 @@ _SAMPLE_TOKENS = 21
 def tried_on(model: "PreTrainedModel", encoder: ChatMLTaskEncoder) -> ChatMLTaskEncoder:
     """An `hf` encoder that may pack for `model`, or a `UserError` if samples would see each other."""
     tried = encoder.replace(layout=layout_to_try(model.config.to_dict()))
-    try_packs(model, tried, model.device)
+    # The trial's packs hold plain sequences, not judged answers.
+    try_packs(model, tried if tried.task == "sft" else tried.replace(task="sft"), model.device)
     return tried
 
 

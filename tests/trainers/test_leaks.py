@@ -103,6 +103,14 @@ def test_an_unlisted_architecture_that_passes_the_trial_may_pack_even_in_bfloat1
         tried_on(miniature("bloom").to(torch.bfloat16), encoders[False])
 
 
+@pytest.mark.parametrize("task", ["preference", "unpaired"])
+def test_an_encoder_of_judged_answers_can_be_tried(task, encoders):
+    encoder = encoders[False].replace(task=task)
+    assert tried_on(miniature("llama"), encoder).task == task
+    with pytest.raises(UserError, match="doesn't keep packed samples apart"):
+        tried_on(miniature("bloom"), encoder)
+
+
 def test_packing_is_refused_until_there_is_a_config_beside_the_processor(encoders, tmp_path):
     encoders[False].tokenizer.save_pretrained(tmp_path)
     encoder = ChatMLTaskEncoder(tmp_path, seq_length=256, layout="hf")
