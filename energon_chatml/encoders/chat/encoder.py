@@ -179,7 +179,7 @@ class ChatMLTaskEncoder(PackingEncoder):
         self._recipes.of(origin.tags).settings.apply(example, self.family)
         return example
 
-    def encode(self, sample: Sample, origin: Origin) -> list[Any]:
+    def encode(self, sample: Sample, origin: Origin) -> list[ChatItem]:
         example, maker = self.example_of(sample, origin), self._recipes.of(origin.tags).maker
         self.layout.check_media(example.media, self.family)
         try:
