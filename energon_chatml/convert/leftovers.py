@@ -1,12 +1,8 @@
 """Keys that no parser understood. One that looks like content must be decided on; the rest are left out."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
-
-import msgspec
 
 from ..conversation import Conversation, Media
 from ..conversation.media_uses import MediaUses
@@ -15,6 +11,7 @@ from ..conversation.values import as_flag
 from ..media.file_names import is_media_name, kind_of
 from .columns import FILE_NAMES
 from .key_names import kind_of_name
+from .leaves import JSON_OPENINGS, leaves_of, texts_in
 from .prose import is_prose, repeats, texts_of
 from .verdicts import column_for_flag, steers_training
 
@@ -27,8 +24,7 @@ _CHANNELS = re.compile(r"\d|[AB]|left|right|\[\d\]")
 _WEB = ("http://", "https://")
 _PLAIN_KINDS = (None, "about", "time")
 _EMBEDDED_MEDIA = ("data:image", "data:audio", "data:video", "/9j/", "iVBORw0KGgo")
-_JSON_OPENINGS = ('{"', '["', "[{", "[null")
-_NOT_PLAIN = (*_EMBEDDED_MEDIA, *_JSON_OPENINGS, "['", "A.", "A)", "A:", "(A)")
+_NOT_PLAIN = (*_EMBEDDED_MEDIA, *JSON_OPENINGS, "['", "A.", "A)", "A:", "(A)")
 # A longer text with the address of an image is a web page, and not that image's caption.
 _MAX_CAPTION_CHARACTERS = 1000
 
@@ -82,7 +78,7 @@ class Judge:
             return None
         if kind != "about" and (doubt := self._doubt_inside(value)):
             return doubt
-        for inner_name, leaf in _leaves(name, value):
+        for inner_name, leaf in leaves_of(name, value):
             if isinstance(leaf, bytes):
                 return Doubt("holds a file", "image")
             if self._is_other_media(inner_name, leaf):
@@ -94,14 +90,14 @@ class Judge:
 
     def _doubt_by_name(self, kind: str, name: str, value: object) -> Doubt | None:
         if kind == "options" or (kind == "letter" and self._has_two_letters()):
-            if self.conversation.text is not None and not all(map(self._repeats, _texts(value))):
+            if self.conversation.text is not None and not all(map(self._repeats, texts_in(value))):
                 return Doubt("lists options that the text doesn't show", None)
-            if not self._shows_options(_texts(value)):
+            if not self._shows_options(texts_in(value)):
                 return _OPTIONS
         elif kind in ("text", "passage"):
             is_a_name = kind == "passage" and len(str(value).split()) == 1
             is_beside_text = name.startswith(("message.", "part.", "json.")) or "." not in name
-            if is_beside_text and not is_a_name and not all(map(self._repeats, _texts(value))):
+            if is_beside_text and not is_a_name and not all(map(self._repeats, texts_in(value))):
                 return self._text_doubt("holds text")
         elif kind == "media":
             if not any(self.uses.values()) and not isinstance(value, bool | float):
@@ -143,7 +139,7 @@ class Judge:
     def _shows_numbers(self, value: object) -> bool:
         """Whether the sample's text has them all, as an answer that spells out its box does."""
         shown = set(_NUMBER.findall(" ".join(texts_of(self.conversation))))
-        return shown.issuperset(_texts(value))
+        return shown.issuperset(texts_in(value))
 
     def _is_the_answer(self, label: object) -> bool:
         turns = self.conversation.turns
@@ -202,7 +198,7 @@ class Judge:
             isinstance(file, str) for file in files
         ):
             return False  # the former name of an embedded file
-        named = (leaf for file in files for _, leaf in _leaves("", file) if isinstance(leaf, str))
+        named = (leaf for file in files for _, leaf in leaves_of("", file) if isinstance(leaf, str))
         return _stem(text) not in map(_stem, named)
 
     def _repeats(self, text: str) -> bool:
@@ -227,29 +223,6 @@ def _names_media(text: str) -> bool:
     return "\n" not in text and is_media_name(
         text.partition("?")[0] if text.startswith(_WEB) else text.strip()
     )
-
-
-def _texts(value: object) -> list[str]:
-    return [leaf for _, leaf in _leaves("", value, with_numbers=True) if isinstance(leaf, str)]
-
-
-def _leaves(name: str, value: object, *, with_numbers: bool = False) -> Iterator[tuple[str, str | bytes]]:
-    """The texts and bytes anywhere in a value, each with the nearest key above it."""
-    if isinstance(value, str) and value.startswith(_JSON_OPENINGS):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-            value = msgspec.json.decode(value)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if key not in ("role", "from", "type"):
-                yield from _leaves(str(key).lower(), item, with_numbers=with_numbers)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(name, item, with_numbers=with_numbers)
-    elif isinstance(value, str | bytes):
-        if value:
-            yield name, value
-    elif with_numbers and type(value) in (int, float):
-        yield name, str(value)
 
 
 def _stem(path: str) -> str:

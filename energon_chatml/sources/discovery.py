@@ -166,10 +166,8 @@ class _Finder:
         if rows and contents.sidecars:
             why = f"describe media files, but the folder's rows are read from {rows[0]}"
             raise passed_over(contents.sidecars, why)
-        below = {str(file): str(file)[len(str(path)) :] for file in rows}
-        if (discarded := [file for file in below if is_discarded(below[file])]) and len(discarded) < len(
-            rows
-        ):
+        discarded = [name for name in map(str, rows) if is_discarded(name.removeprefix(str(path)))]
+        if 0 < len(discarded) < len(rows):
             raise passed_over(discarded, "are named for rows that someone threw out, and would be read too")
         if copies := list(map(str, copies_among(rows))):
             raise passed_over(copies, "seem to hold another file's rows again, in another form")
