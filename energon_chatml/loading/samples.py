@@ -87,7 +87,7 @@ class SampleEncoder:
         return True
 
     def thaw(self, index: int, piece: int) -> Item | None:
-        """One item of a sample that `freeze` stored, or None if this machine's cache doesn't have it whole."""
+        """One item of a sample that `freeze` stored, or None if it isn't whole in this machine's cache."""
         key = self._frozen_key(index)
         if not (self.cache and (frozen := self.cache.read("pieces", key, _Frozen))):
             return None
