@@ -282,7 +282,8 @@ def _explained(error: Exception, path: str, split: str) -> UserError | storage.S
         )
     return UserError(
         f"{path} can't be opened as a dataset ({str(error) or type(error).__name__}). Check its YAML, "
-        "make one with `energon-chatml convert`, or index existing tars with `energon-chatml prepare`."
+        "in which Energon allows no line of `---`. Or make a dataset with `energon-chatml convert`, or "
+        "index existing tars with `energon-chatml prepare`."
     )
 
 

@@ -48,7 +48,7 @@ def as_stored(conversation: Conversation) -> dict[str, object]:
     return stored
 
 
-def format_of(json_part: bytes) -> int:
+def stored_format(json_part: bytes) -> int:
     """The format of a JSON part that we wrote."""
     return 2 if json_part.startswith(b'{"format":2') else 1
 

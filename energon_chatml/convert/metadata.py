@@ -18,7 +18,7 @@ from .indexes import ShardIndex, write_sample_index
 from .meta_files import INDEX, INFO, META, NOTES, SPLIT, UUID
 from .shard_splits import SplitFile, read_split, shards_in
 from .shards import BLOCK, Entry, member_size
-from .split import Shard, Splitter, fingerprints_in, listings_of
+from .split import Splitter, WrittenShard, fingerprints_in, listings_of
 
 _CLASS_PREFIXES = {"chat": "ChatML", "captioned-image": "CaptionedImage", "audio-text": "AudioText"}
 _BRIDGE_MODULE = "megatron.bridge.data.energon.task_encoder_utils"
@@ -60,7 +60,7 @@ def index_files(counts: dict[str, int], content: xxhash.xxh3_128) -> dict[str, b
 
 
 def write_metadata(
-    splitter: Splitter, shards: Sequence[Shard], sample_type: SampleType, version: int
+    splitter: Splitter, shards: Sequence[WrittenShard], sample_type: SampleType, version: int
 ) -> tuple[dict[str, int], list[AnyPath]]:
     """Returns the number of samples in each of `shards`, by name, and the files that make the dataset load.
 

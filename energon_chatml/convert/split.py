@@ -28,14 +28,14 @@ from .samples import Sample
 from .shards import Entry, ShardWriter, read_listing
 
 
-class Shard(NamedTuple):
+class WrittenShard(NamedTuple):
     split: str
     path: AnyPath
     listing_path: AnyPath
 
 
 class Settled(NamedTuple):
-    shards: list[Shard]
+    shards: list[WrittenShard]
     #: The number of samples named val or test that went to train.
     moved_to_train: int
     #: The file and line of each appended row that fits neither split.
@@ -105,20 +105,20 @@ class Splitter(NamedTuple):
         moved = int((to_train if is_by_name else to_train & is_test).sum())
         return Settled(test + train + val, moved, list(filter(None, torn)))
 
-    def _shard(self, split: str, number: int) -> Shard:
+    def _shard(self, split: str, number: int) -> WrittenShard:
         waiting = self.journal.task_file(number, split)
         first = self.earlier.base.first_shard if self.earlier else 0
         path = waiting if split == "held" else self.out / f"{split}-{first + number:06d}.tar"
-        return Shard(split, path, self.journal.task_file(number, f"{split}-listing"))
+        return WrittenShard(split, path, self.journal.task_file(number, f"{split}-listing"))
 
-    def _written(self, split: str, receipts: Sequence[Receipt]) -> list[Shard]:
+    def _written(self, split: str, receipts: Sequence[Receipt]) -> list[WrittenShard]:
         shards = ((self._shard(split, receipt.number), receipt) for receipt in receipts)
         return [shard for shard, receipt in shards if shard.listing_path.name in receipt.files]
 
     def _write(
         self, split: str, number: int, samples: Iterator[tuple[Entry, bytes]], rows: int
-    ) -> list[Shard]:
-        shards: list[Shard] = []
+    ) -> list[WrittenShard]:
+        shards: list[WrittenShard] = []
         for first in samples:
             with self.writer(split, number + len(shards)) as writer:
                 for entry, members in chain([first], islice(samples, rows - 1)):
@@ -167,7 +167,7 @@ class TaskWriters(contextlib.ExitStack):
         return self._train.files + self._held.files
 
 
-def listings_of(shards: Iterable[Shard]) -> Iterator[list[Entry]]:
+def listings_of(shards: Iterable[WrittenShard]) -> Iterator[list[Entry]]:
     return for_each_file(read_listing, [shard.listing_path for shard in shards])
 
 
@@ -175,7 +175,7 @@ def fingerprints_in(listing: Iterable[Entry]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(entry.fingerprints for entry in listing), np.uint64)
 
 
-def fingerprints_by_shard(shards: Iterable[Shard]) -> Iterator[np.ndarray]:
+def fingerprints_by_shard(shards: Iterable[WrittenShard]) -> Iterator[np.ndarray]:
     return map(fingerprints_in, listings_of(shards))
 
 
@@ -188,7 +188,7 @@ def _any_among(fingerprints: list[int], ordered: np.ndarray) -> bool:
 
 
 def _linked_to_train(
-    held: list[Shard], train: Iterable[np.ndarray], *, must_fill_train: bool
+    held: list[WrittenShard], train: Iterable[np.ndarray], *, must_fill_train: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each held sample, whether it shares anything with train, is tied to val, and is held for test.
 
@@ -212,7 +212,7 @@ def _linked_to_train(
     return linked, tied, is_test
 
 
-def _samples(held: list[Shard], chosen: np.ndarray) -> Iterator[tuple[Entry, bytes]]:
+def _samples(held: list[WrittenShard], chosen: np.ndarray) -> Iterator[tuple[Entry, bytes]]:
     choices = iter(chosen)
     for shard in held if chosen.any() else ():
         with shard.path.open("rb") as file:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ..conversation.stored import format_of
+from ..conversation.stored import stored_format
 from ..jobs.journal import Journal, Receipt
 from ..storage import AnyPath, for_each_file
 from .drafts import Draft
@@ -37,7 +37,7 @@ class Tally(msgspec.Struct):
         left_out: set[str] = set()
         for draft, sample in made:
             left_out |= draft.left_out
-            if format_of(sample.parts["json"]) > 1:
+            if stored_format(sample.parts["json"]) > 1:
                 self.format = 2
                 self.kept.update(draft.conversation.meta)
                 self.pairs += bool(draft.conversation.rejected)

@@ -13,6 +13,7 @@ from .._energon.names import DEFAULT_DECODER, FieldAccessError, field_access, sp
 from .._energon.shard_reader import Parts
 from .._energon.stock import decoded_fields, improve_reading
 from ..conversation.dialects.pairs import CAPTIONS
+from ..conversation.values import from_json
 from ..errors import DataError, UserError, place_of
 from ..media.file_names import extension_of, natural_order
 from .parts import HeaderDecoder, PartDecoder
@@ -159,11 +160,14 @@ def described(parts: Parts) -> tuple[str | None, object, dict[str, object]]:
     metadata: dict[str, Any] = {}
     for name in parts_with(parts, ("json",))[:1]:
         try:
-            metadata = msgspec.json.decode(decode_utf8(parts[name]), type=dict)
-        except (msgspec.DecodeError, RecursionError) as error:
+            stored = from_json(decode_utf8(parts[name]), "it")
+        except DataError as error:
+            raise DataError("damaged_part", f"part {name} is not a JSON object: {error.message}") from None
+        if not isinstance(stored, dict):
             raise DataError(
-                "damaged_part", f"part {name} is not a JSON object ({error}). Rewrite it."
-            ) from None
+                "damaged_part", f"part {name} is not a JSON object, but {stored!r:.80}. Rewrite it."
+            )
+        metadata = stored
     texts = [decode_utf8(parts[name]).strip() for name in parts_with(parts, ("txt",))]
     texts += [metadata[name] for name in ("caption", "text") if metadata.get(name) is not None]
     # Other tools use the rarer names for other things too, so these count only if they hold a text.

@@ -18,7 +18,7 @@ from ..storage.ranges import RangeReader
 from .index import write_index
 
 
-class Pair(ABC):
+class IndexedPair(ABC):
     """One key's output. The .idx gets its name last, since nothing loads without it."""
 
     def __init__(self, key: str, place: int, prefix: AnyPath, dtype: np.dtype, journal: Journal) -> None:
@@ -73,7 +73,7 @@ class Pair(ABC):
         """Returns its size in bytes."""
 
 
-class _LocalPair(Pair):
+class _LocalPair(IndexedPair):
     """The .bin grows in the journal, and each piece is deleted once it is in there."""
 
     bin_path: Path
@@ -111,7 +111,7 @@ class _LocalPair(Pair):
         return self._size
 
 
-class _BucketPair(Pair):
+class _BucketPair(IndexedPair):
     """An object can't grow, so the pieces stay until the end. Then they stream through us into the .bin."""
 
     def __init__(self, key: str, place: int, prefix: AnyPath, dtype: np.dtype, journal: Journal) -> None:
@@ -134,5 +134,5 @@ class _BucketPair(Pair):
         return sum(self._sizes)
 
 
-def pair_for(key: str, place: int, prefix: AnyPath, dtype: np.dtype, journal: Journal) -> Pair:
+def pair_for(key: str, place: int, prefix: AnyPath, dtype: np.dtype, journal: Journal) -> IndexedPair:
     return (_LocalPair if isinstance(prefix, Path) else _BucketPair)(key, place, prefix, dtype, journal)

@@ -9,7 +9,7 @@ import numpy as np
 from ..jobs.rejects import TaskRows
 from ..storage import AnyPath
 from .documents import DocumentEncoder, sentences_of
-from .pairs import Pair
+from .pairs import IndexedPair
 
 _CHARACTERS_AT_ONCE = 1 << 19
 
@@ -19,7 +19,7 @@ class WritePieces:
     """One task. A row that is bad under any key is left out under all, so that the pairs stay in step."""
 
     encoder: DocumentEncoder
-    pairs: Sequence[Pair]
+    pairs: Sequence[IndexedPair]
 
     def __call__(self, rows: TaskRows) -> list[AnyPath]:
         kinds = ("tokens", "lengths", "counts")

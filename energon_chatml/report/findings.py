@@ -7,7 +7,7 @@ from typing import Any
 
 from ..conversation import Conversation
 from ..encoders.chat.example import MediaItem, Video, encoded_bytes
-from ..encoders.chat.families.base import kind_of
+from ..encoders.chat.families.base import media_type_of
 from ..media.audio import Recording
 
 
@@ -80,7 +80,7 @@ class Findings:
         if isinstance(item, Video):
             values.update(frames=len(item.frames))
         for quantity, value in values.items():
-            self.measures.setdefault((kind_of(item).value, quantity), Measure()).add(
+            self.measures.setdefault((media_type_of(item).value, quantity), Measure()).add(
                 Measure(1, value, value, value)
             )
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from ..errors import UserError
 from .files import AnyPath
-from .zip_format import Member, zip_members
+from .zip_format import ArchiveMember, zip_members
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -44,16 +44,16 @@ class ArchiveIndex:
             self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
             self._database.execute("PRAGMA cache_size = -500")  # KiB
 
-    def find(self, name: str) -> Member | None:
+    def find(self, name: str) -> ArchiveMember | None:
         rows = self._select("name = ?", _key(name))
-        return Member(name, *rows[0][1:]) if rows else None
+        return ArchiveMember(name, *rows[0][1:]) if rows else None
 
-    def under(self, folder: str) -> Iterator[Member]:
+    def under(self, folder: str) -> Iterator[ArchiveMember]:
         """The members in `folder` and its subfolders, in the order of their names' bytes."""
         after = _key(folder) + b"/" if folder else b""
         end = _key(folder) + b"0" if folder else b"\xff\xff"  # "0" comes right after "/"
         while rows := self._select("name > ? AND name < ? ORDER BY name LIMIT 256", after, end):
-            yield from (Member(os.fsdecode(name), *others) for name, *others in rows)
+            yield from (ArchiveMember(os.fsdecode(name), *others) for name, *others in rows)
             after = rows[-1][0]
 
     def _select(self, condition: str, *values: bytes) -> list[tuple]:
@@ -105,7 +105,7 @@ def _fill_from_tar(database: sqlite3.Connection, file: BinaryIO) -> None:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
             if member.isreg() and not member.issparse():
-                place = Member(member.name, member.offset_data, member.size, member.size)
+                place = ArchiveMember(member.name, member.offset_data, member.size, member.size)
                 database.execute(_ADD, (_clean(member.name), *place[1:]))
             elif member.islnk():
                 database.execute(_LINK, (_clean(member.name), _clean(member.linkname)))

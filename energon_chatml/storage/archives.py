@@ -17,7 +17,7 @@ from .archive_index import ArchiveIndex
 from .files import AnyPath, ReadablePath, file_info
 from .paths import FileInfo, VirtualPath
 from .ranges import RangeReader
-from .zip_format import Member, header_size, read_member, unpacking
+from .zip_format import ArchiveMember, header_size, read_member, unpacking
 
 ARCHIVE_SUFFIXES = (".zip", ".tar")
 _OPEN_ARCHIVES = 128  # each takes two descriptors
@@ -86,7 +86,7 @@ class ArchivePath(VirtualPath):
 
         return cast(BinaryIO, io.BufferedReader(RangeReader(read_content, member.size), buffering))
 
-    def _read(self, index: ArchiveIndex, member: Member) -> bytes:
+    def _read(self, index: ArchiveIndex, member: ArchiveMember) -> bytes:
         if member.crc is None:
             return index.read_range(member.start, member.size)
         with self._naming_damage():
@@ -96,12 +96,12 @@ class ArchivePath(VirtualPath):
         with _indexing:  # or each of many threads would build the same one
             return _index_of(self.archive, self.stamp)
 
-    def _member(self) -> Member:
+    def _member(self) -> ArchiveMember:
         if member := self._index().find(self.key):
             return member
         raise self.missing()
 
-    def _info(self, member: Member) -> FileInfo:
+    def _info(self, member: ArchiveMember) -> FileInfo:
         return FileInfo(member.size, self.stamp)
 
     @contextlib.contextmanager

@@ -26,7 +26,7 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _USUAL_HEADER_BYTES = 400
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """A file in an archive. In a zip, `start` is that of its header; in a tar, that of its content."""
 
     name: str
@@ -38,7 +38,7 @@ class Member(NamedTuple):
     crc: int | None = None
 
 
-def zip_members(file: BinaryIO) -> Iterator[Member]:
+def zip_members(file: BinaryIO) -> Iterator[ArchiveMember]:
     start, size, shift = _find_directory(file)
     file.seek(start)
     while size > 0:
@@ -54,10 +54,10 @@ def zip_members(file: BinaryIO) -> Iterator[Member]:
             large = _zip64_values(extra)
             full, stored, header = [next(large, 0) if n == _TOO_LARGE else n for n in (full, stored, header)]
         if not name.endswith((b"/", b"\\")):
-            yield Member(_decode_name(name, flags), header + shift, stored, full, method, crc)
+            yield ArchiveMember(_decode_name(name, flags), header + shift, stored, full, method, crc)
 
 
-def read_member(member: Member, read_range: Callable[[int, int], bytes]) -> bytes:
+def read_member(member: ArchiveMember, read_range: Callable[[int, int], bytes]) -> bytes:
     """Its content, checked against its CRC."""
     fetched = read_range(member.start, _USUAL_HEADER_BYTES + member.stored_size)
     if (start := header_size(fetched)) > _USUAL_HEADER_BYTES:
@@ -80,7 +80,7 @@ def header_size(header: bytes) -> int:
     return _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(header))
 
 
-def unpacking(member: Member, stored: BinaryIO) -> zipfile.ZipExtFile:
+def unpacking(member: ArchiveMember, stored: BinaryIO) -> zipfile.ZipExtFile:
     """The member's content, from a file of its stored bytes. Reading it to its end checks the CRC."""
     info = zipfile.ZipInfo(member.name)
     info.compress_type, info.compress_size, info.file_size = member.method, member.stored_size, member.size

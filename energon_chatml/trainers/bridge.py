@@ -16,7 +16,7 @@ from ..errors import UserError
 from .encoding import trainer_encoder
 from .megatron_batches import (
     EvaluationBatches,
-    Source,
+    LoaderBuilder,
     TrainingBatches,
     megatron_processor,
     notify,
@@ -103,7 +103,7 @@ class ChatMLDatasetConfig(DatasetProvider):
             )
         return str(step)
 
-    def _source(self, run: "_Run", step: str) -> Source:
+    def _source(self, run: "_Run", step: str) -> LoaderBuilder:
         config, model = run.config, run.config.model
         if not (processor := self.processor or config.tokenizer.tokenizer_model):
             raise UserError("Give the Hugging Face name or folder of the model in dataset.processor.")
@@ -127,7 +127,7 @@ class ChatMLDatasetConfig(DatasetProvider):
             except UserError as error:
                 notify(f"Samples are not packed. {error}")
                 pack = False
-        return Source(
+        return LoaderBuilder(
             encoder,
             pack=pack,
             seed=config.rng.seed,

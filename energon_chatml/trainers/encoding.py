@@ -9,7 +9,7 @@ from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..encoders.chat.sequences import ChatItem
 from ..encoders.items import Origin
 from ..errors import DataError, UserError
-from .options import Options, merged
+from .options import Options, with_decided
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -40,7 +40,7 @@ def trainer_encoder(
     processor: "str | ProcessorMixin | PreTrainedTokenizerBase", options: Options, **decided: object
 ) -> ChatMLTaskEncoder:
     """The encoder with the user's `options`, and with what the trainer's own settings have `decided`."""
-    encoder = TrainerEncoder(processor, **merged("encoder_options", options, decided))
+    encoder = TrainerEncoder(processor, **with_decided("encoder_options", options, decided))
     if options.get("task", "sft") != "sft":
         raise UserError(
             f"task is {options['task']!r}, but this trainer's loss would also learn the rejected answers. "

@@ -25,7 +25,7 @@ from .epochs import Epochs, Position
 from .huggingface_loss import Prediction, TokenMeanTrainer
 from .huggingface_progress import Progress, saved_position
 from .huggingface_settings import allow_unused_towers, check_settings, needs_dummy_image
-from .options import Options, merged
+from .options import Options, with_decided
 from .packing_trial import layout_to_try, tried_on, try_packs
 
 __all__ = ["EnergonTrainer", "Split", "tried_on"]
@@ -171,7 +171,7 @@ class EnergonTrainer(TokenMeanTrainer):
             num_workers=self.args.dataloader_num_workers,
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
         )
-        options = merged("loader_options", self._loader_options, decided)
+        options = with_decided("loader_options", self._loader_options, decided)
         return build_data_loader(split.path, self.encoder, **options)
 
 

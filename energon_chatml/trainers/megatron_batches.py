@@ -17,7 +17,7 @@ from ..errors import UserError
 from ..loading import EmptySplitError
 from ..loading.loader import build_data_loader
 from ..loading.planned import PlannedLoader
-from .options import Options, merged
+from .options import Options, with_decided
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -32,7 +32,7 @@ class DataRecord(TypedDict):
 
 
 @dataclass(frozen=True)
-class Source:
+class LoaderBuilder:
     """Builds this rank's loaders. All ranks must build the same ones, because they measure together."""
 
     encoder: ChatMLTaskEncoder
@@ -61,7 +61,7 @@ class Source:
             "world_size": self.world_size,
             "measure_with": dist.group.WORLD,
         }
-        return build_data_loader(path, self.encoder, **merged("loader_options", self.options, decided))
+        return build_data_loader(path, self.encoder, **with_decided("loader_options", self.options, decided))
 
 
 class TrainingBatches(Iterator[Batch]):
@@ -71,7 +71,14 @@ class TrainingBatches(Iterator[Batch]):
     is_save_state_rank_independent = True
 
     def __init__(
-        self, source: Source, path: DataSource, micro_batch: int, *, consumed: int, new_data: bool, flag: str
+        self,
+        source: LoaderBuilder,
+        path: DataSource,
+        micro_batch: int,
+        *,
+        consumed: int,
+        new_data: bool,
+        flag: str,
     ) -> None:
         """`new_data` lets changed data start from its beginning, and `flag` is how the user asks for that."""
         global_batch = get_current_running_global_batch_size()
@@ -126,7 +133,7 @@ class EvaluationBatches(Iterator[Batch]):
     """
 
     def __init__(
-        self, source: Source, path: DataSource, split: str, micro_batch: int, global_batch: int
+        self, source: LoaderBuilder, path: DataSource, split: str, micro_batch: int, global_batch: int
     ) -> None:
         self._source, self._micro_batch, self._global_batch = source, micro_batch, global_batch
         self._build = functools.partial(source.loader, path, split, micro_batch, global_batch)
@@ -135,7 +142,7 @@ class EvaluationBatches(Iterator[Batch]):
 
     @classmethod
     def unless_empty(
-        cls, source: Source, path: DataSource, split: str, micro_batch: int, global_batch: int
+        cls, source: LoaderBuilder, path: DataSource, split: str, micro_batch: int, global_batch: int
     ) -> "EvaluationBatches | None":
         try:
             return cls(source, path, split, micro_batch, global_batch)

@@ -16,7 +16,7 @@ from ..errors import UserError
 from .encoding import trainer_encoder
 from .megatron_batches import (
     EvaluationBatches,
-    Source,
+    LoaderBuilder,
     TrainingBatches,
     megatron_processor,
     notify,
@@ -80,7 +80,7 @@ class DatasetsProvider:
             *_evaluation(settings, source, valid, test, trained_on=train[0] if train else []),
         )
 
-    def _source(self, settings: Settings, *, is_weighted: bool) -> Source:
+    def _source(self, settings: Settings, *, is_weighted: bool) -> LoaderBuilder:
         if not (processor := settings.chatml_processor or settings.tokenizer_model):
             raise UserError("Give the Hugging Face name or folder of the model in --tokenizer-model.")
         encoder = trainer_encoder(
@@ -104,7 +104,7 @@ class DatasetsProvider:
         options = {"cache_dir": settings.data_cache_path}
         if is_weighted:  # Megatron's weights count full rows
             options["blend_by"] = "tokens"
-        return Source(
+        return LoaderBuilder(
             encoder,
             pack=True,
             seed=settings.seed,
@@ -118,7 +118,7 @@ class DatasetsProvider:
 datasets_provider = DatasetsProvider()
 
 
-def _training(settings: Settings, source: Source, blend: Blend) -> TrainingBatches:
+def _training(settings: Settings, source: LoaderBuilder, blend: Blend) -> TrainingBatches:
     starts_phase = settings.iteration in (settings.phase_transition_iterations or ())
     batches = TrainingBatches(
         source,
@@ -144,7 +144,7 @@ def _record_in_checkpoint(settings: Settings) -> object:
 
 
 def _evaluation(
-    settings: Settings, source: Source, valid: Blend | None, test: Blend | None, trained_on: list[str]
+    settings: Settings, source: LoaderBuilder, valid: Blend | None, test: Blend | None, trained_on: list[str]
 ) -> tuple[Validation, EvaluationBatches | None]:
     if not (settings.eval_iters or settings.full_validation):
         return None, None
@@ -185,7 +185,7 @@ def _evaluation(
     return validation, testing
 
 
-def _has_split(source: Source, path: str, split: str, sizes: tuple[int, int]) -> bool:
+def _has_split(source: LoaderBuilder, path: str, split: str, sizes: tuple[int, int]) -> bool:
     return EvaluationBatches.unless_empty(source, path, split, *sizes) is not None
 
 

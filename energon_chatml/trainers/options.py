@@ -9,7 +9,7 @@ from ..errors import UserError
 Options = Mapping[str, Any]
 
 
-def merged(name: str, options: Options, decided: Options) -> Options:
+def with_decided(name: str, options: Options, decided: Options) -> Options:
     """`name` is the argument in which the user gave `options`."""
     if taken := sorted(options.keys() & decided.keys()):
         raise UserError(

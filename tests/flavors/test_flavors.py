@@ -291,3 +291,9 @@ from megatron.energon import ChatMLWebdataset
 """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "megatron-core isn't installed" in output
+
+
+def test_a_json_part_with_nan_as_pandas_writes_it_is_read(tmp_path):
+    parts = {"jpg": PHOTO, "json": b'{"caption": "A wall", "similarity": NaN}'}
+    [sample] = load_samples(write_dataset(tmp_path, [parts], "captioned_image"))
+    assert sample.caption == "A wall"

@@ -21,7 +21,7 @@ _DUMMY_SHAPE = (56, 56, 3)
 
 
 @dataclasses.dataclass
-class BatchMaker:
+class Collator:
     family: ModelFamily
     layout: Layout
     geometry: Geometry

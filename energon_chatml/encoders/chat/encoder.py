@@ -16,7 +16,7 @@ from ...errors import DataError, UserError
 from ..items import Origin, Size
 from ..packing import PackingEncoder
 from ..pretrained import model_config, pretrained
-from .batching import BatchMaker
+from .batching import Collator
 from .chats import ChatTokenizer
 from .example import Example, read_sample
 from .families import FamilyOptions, ModelFamily, find_family, media_tokens
@@ -126,7 +126,7 @@ class ChatMLTaskEncoder(PackingEncoder):
 
         self._chats = ChatTokenizer(self.template, self.family, splits=context == "inference")
         self.geometry = Geometry(seq_length, pad_multiple, self.template.pad_id, self.layout.shift)
-        self._batches = BatchMaker(self.family, self.layout, self.geometry, task, augment)
+        self._batches = Collator(self.family, self.layout, self.geometry, task, augment)
         if dummy_image:
             self._batches.add_dummy_image(self._chats)
         self.capacity, self.width_step = self._batches.capacity, pad_multiple

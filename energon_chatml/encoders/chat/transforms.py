@@ -14,7 +14,7 @@ from ...media.specs import as_picture
 from ..items import Origin
 from .example import Example, MediaItem, Video
 from .families import map_pictures
-from .families.base import kind_of
+from .families.base import media_type_of
 
 ExampleTransform = Callable[[Example, np.random.Generator], Example | None]
 #: It takes uint8 [height, width, 3], and returns an array or a PIL image of the same size.
@@ -50,7 +50,7 @@ def transformed(example: Example, transforms: Sequence[ExampleTransform], origin
 
 def _check(example: Example, transform_name: str) -> None:
     conversation = example.conversation
-    places, kinds = conversation.media, list(map(kind_of, example.media))
+    places, kinds = conversation.media, list(map(media_type_of, example.media))
     if places != kinds:
         raise UserError(
             f"After the transform {transform_name}, the conversation has places for "

@@ -142,7 +142,7 @@ class ModelFamily:
         return map_pictures(media, lambda picture: dataclasses.replace(picture, budget=budget))
 
     def check_kinds(self, media: list[MediaItem]) -> None:
-        for kind in map(kind_of, media):
+        for kind in map(media_type_of, media):
             if kind not in self.placeholders:
                 raise DataError(
                     "unsupported_media",
@@ -151,7 +151,7 @@ class ModelFamily:
                 )
 
     def check_placeholders(self, text: str, media: list[MediaItem]) -> None:
-        kinds = list(map(kind_of, media))
+        kinds = list(map(media_type_of, media))
         for kind in dict.fromkeys(kinds):
             rendered, count = text.count(self.placeholders[kind]), kinds.count(kind)
             if rendered != count:
@@ -178,7 +178,7 @@ class ModelFamily:
         )
 
 
-def kind_of(item: MediaItem) -> Media:
+def media_type_of(item: MediaItem) -> Media:
     if isinstance(item, Picture):
         return Media.IMAGE
     return Media.VIDEO if isinstance(item, Video) else Media.AUDIO

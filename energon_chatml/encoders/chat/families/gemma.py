@@ -16,7 +16,7 @@ from ..example import Video
 from ..templates.template import ChatTemplate
 from . import processors
 from .audio import AudioFeatures, windows
-from .base import FamilyOptions, kind_of
+from .base import FamilyOptions, media_type_of
 from .tensors import PatchTensor, cut_patches, integers
 from .tuned import DecodedPixels, MediaTokens, TunedFamily, decode_frames, frames_of, of_type, unfit
 
@@ -115,7 +115,7 @@ class Gemma4(TunedFamily):
         return self._size(picture)[::-1]
 
     def decode_pixels(self, item: Picture | Video) -> list[np.ndarray]:
-        size, settings = self._size(item), self._settings[kind_of(item)]
+        size, settings = self._size(item), self._settings[media_type_of(item)]
         return decode_frames(item, lambda frame: settings.resized(frame, *size))
 
     def collate_pixels(self, decoded: list[DecodedPixels]) -> dict[str, torch.Tensor]:
@@ -150,7 +150,7 @@ class Gemma4(TunedFamily):
         return self.parts[kind].max_soft_tokens * self.parts[kind].pooling_kernel_size ** 2
 
     def _size(self, item: Picture | Video) -> tuple[int, int]:
-        picture, kind = frames_of(item)[0], kind_of(item)
+        picture, kind = frames_of(item)[0], media_type_of(item)
         patch, pooling = self.parts[kind].patch_size, self.parts[kind].pooling_kernel_size
         try:
             return self._fit(picture.height, picture.width, patch, self._most_patches(kind), pooling)
@@ -158,10 +158,14 @@ class Gemma4(TunedFamily):
             raise unfit(picture, error) from None
 
     def _frame_tokens(self, item: Picture | Video, text: str) -> MediaTokens:
-        (height, width), part, frames = self._size(item), self.parts[kind_of(item)], len(frames_of(item))
+        (height, width), part, frames = (
+            self._size(item),
+            self.parts[media_type_of(item)],
+            len(frames_of(item)),
+        )
         tokens = height * width // (part.patch_size * part.pooling_kernel_size) ** 2
         # The tower runs over the padding too.
-        return MediaTokens(text, [tokens] * frames, [self._most_patches(kind_of(item))] * frames)
+        return MediaTokens(text, [tokens] * frames, [self._most_patches(media_type_of(item))] * frames)
 
     def _patches(self, frames: list[np.ndarray], kind: Media) -> tuple[torch.Tensor, torch.Tensor]:
         """The pixels [frames, patches, values] with channels last, and each patch's column and row."""

@@ -23,7 +23,7 @@ from ..templates.template import ChatTemplate
 from . import processors
 from .allocator import reuse_freed_memory
 from .audio import clip_too_long
-from .base import Expansion, FamilyOptions, ModelFamily, kind_of
+from .base import Expansion, FamilyOptions, ModelFamily, media_type_of
 from .tensors import concatenate_padded
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class GeneralFamily(ModelFamily):
     def patch_counts(self, media: list[MediaItem]) -> list[int]:
         shapes = tuple(map(_shape, media))
         if media and shapes not in self._patch_counts:
-            self._expanded("".join(self._prompts[kind_of(item)] for item in media), media)
+            self._expanded("".join(self._prompts[media_type_of(item)] for item in media), media)
         return self._patch_counts.get(shapes, [])
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:

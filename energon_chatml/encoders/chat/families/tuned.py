@@ -18,7 +18,7 @@ from ..templates.template import ChatTemplate
 from ..templates.token_sets import TokenSet
 from . import processors
 from .audio import AudioFeatures
-from .base import Expansion, FamilyOptions, ModelFamily, kind_of
+from .base import Expansion, FamilyOptions, ModelFamily, media_type_of
 from .mrope import Block, mrope_positions
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class TunedFamily(ModelFamily):
 
     def probe_call(self, item: MediaItem) -> tuple[str, dict[str, object]]:
         """The prompt and the further arguments with which to ask the processor about one item."""
-        return self.placeholders[kind_of(item)], {}
+        return self.placeholders[media_type_of(item)], {}
 
     def tokens(self, media: list[MediaItem]) -> list[MediaTokens]:
         return list(map(self._tokens, media))
@@ -125,7 +125,7 @@ class TunedFamily(ModelFamily):
         return [count for tokens in self.tokens(media) for count in tokens.patches]
 
     def expand(self, text: str, media: list[MediaItem]) -> Expansion:
-        kinds = list(map(kind_of, media))
+        kinds = list(map(media_type_of, media))
         pieces = self._pattern.split(text)  # every second one is a placeholder
         rendered = list(map(self._kinds.get, pieces[1::2]))
         tokens = self.tokens(media)

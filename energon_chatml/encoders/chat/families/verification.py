@@ -12,7 +12,7 @@ from ....media.images import Picture
 from ..example import MediaItem, Video
 from ..templates.template import ChatTemplate
 from . import processors
-from .base import kind_of
+from .base import media_type_of
 from .tuned import TunedFamily
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ def find_difference(family: TunedFamily, template: ChatTemplate) -> str | None:
     """The first difference between the family's results and its processor's, in words, or None."""
     kinds = family.probe_kinds()
     for item in _small_media(family.takes_soundtracks):
-        if kind_of(item) in kinds:
+        if media_type_of(item) in kinds:
             expected = _call(family, item, processors.content_of(family.processor, item))
             if name := _differing_tensor(_our_tensors(family, template, item), expected):
-                return f"{name} differs for a made-up {kind_of(item).value}"
+                return f"{name} differs for a made-up {media_type_of(item).value}"
     for item in _large_media():
-        if kind_of(item) in kinds and not _has_same_ids(family, template, item):
-            return f"a large {kind_of(item).value} gets other tokens"
+        if media_type_of(item) in kinds and not _has_same_ids(family, template, item):
+            return f"a large {media_type_of(item).value} gets other tokens"
     return None
 
 
