@@ -201,6 +201,7 @@ def packing(scratch: Path) -> None:
     for what, make_loader, steps in (
         ("Bridge, buffer of 200", lambda: stock_loader(path, bridge, 1, packing_buffer_size=200), 4),
         ("Ours, measuring included", lambda: build_data_loader(path, encoder, batch_size=1, pack=True), 600),
+        ("Ours, from cached lengths", lambda: build_data_loader(path, encoder, batch_size=1, pack=True), 600),
     ):
         start = time.perf_counter()
         loader = make_loader()
