@@ -54,7 +54,7 @@ def media_of_row(reading: Reading, *, ids_name_files: bool) -> MediaUses:
     if not OPTION_KEYS.isdisjoint(fields):
         apply_row_options(fields, uses)
         if len(uses[Media.AUDIO]) == 1 and not uses[Media.VIDEO]:
-            take_duration(fields, uses[Media.AUDIO][0])
+            take_duration(fields, uses[Media.AUDIO][0], loosely=True)
     return uses
 
 
@@ -113,11 +113,12 @@ def take_span(fields: Fields, use: MediaUse, starts: Sequence[str], ends: Sequen
         use.start_seconds, use.end_seconds = start, end
 
 
-def take_duration(fields: Fields, use: MediaUse) -> None:
+def take_duration(fields: Fields, use: MediaUse, *, loosely: bool = False) -> None:
     """A clip's duration with no start, which in NeMo's manifests counts from the start of the file."""
     if use.start_seconds is None and use.end_seconds is None and "duration" in fields:
         with contextlib.suppress(DataError):  # "3:25" is only a description
             use.stated_seconds = as_number(fields["duration"], '"duration"')
+            use.stated_loosely = loosely
             del fields["duration"]
 
 

@@ -57,7 +57,8 @@ def decode_messages(value: object) -> object:
             # Other objects have a "role" or a "from" too, such as a list of staff or of mails.
             case [{"role": speaker} | {"from": speaker}, *_] as messages if is_speaker(speaker):
                 return messages
-            case {"role": speaker} | {"from": speaker} as message if is_speaker(speaker):
+            # A lone object may well be the answer itself, so it must be just an assistant's message.
+            case {"role": "assistant", "content": _} | {"from": "gpt", "value": _} as message:
                 return message
     return value
 

@@ -21,6 +21,8 @@ class MediaUse(msgspec.Struct, gc=False):
     end_seconds: float | None = None
     #: A duration with no start. It ends the clip only if it is clearly shorter than the file.
     stated_seconds: float | None = None
+    #: Whether it stood beside a chat, where it might be in minutes, or be about something else.
+    stated_loosely: bool = False
     fps: float | None = None
     frame_count: int | None = None
     min_frames: int | None = None

@@ -105,6 +105,8 @@ def convert(
     splitter = Splitter.of(splits, out, journal, val, appending=bool(growth))
     if named_splits and not splitter.named:
         splitter = splitter.following_rows(row_splits, is_told=bool(growth) or "split" in naming.mapping)
+    elif splitter.follows_rows and "val" in row_splits:
+        splitter = splitter._replace(val=0)
     settings |= {"val fraction": splitter.val, "type": drafter.sample_type}
     if growth:
         outputs = growth.own_files

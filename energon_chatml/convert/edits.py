@@ -24,6 +24,12 @@ def span_of(use: MediaUse, file_seconds: float) -> tuple[float, float] | None:
     """The start and end in seconds, or None for the whole file."""
     start, end = use.start_seconds or 0, use.end_seconds
     if use.stated_seconds and use.stated_seconds < file_seconds - _slack(use.stated_seconds):
+        if use.stated_loosely:
+            raise DataError(
+                "media_mismatch",
+                f'"duration" is {use.stated_seconds:g}, but the file lasts {file_seconds:.2f} s. To use only '
+                'its first seconds, add "offset": 0. To use all of it, add --ignore duration.',
+            )
         end = use.stated_seconds
     if end is None:
         end = file_seconds

@@ -5,7 +5,8 @@ import re
 from ..conversation.values import as_flag
 
 _BAD_VERDICT = re.compile(
-    r"false|bad|wrong|incorrect|rejected|undesirable|negative|dislike|(thumbs?.?)?down|fail(ed)?|unsafe|"
+    r"false|bad|wrong|incorrect|reject(ed)?|neg(ative)?|disliked?|(thumbs?.?)?down|fail(ed)?|poor|worse|"
+    r"un(desirable|safe|helpful|acceptable|faithful)|in(valid|accurate|appropriate)|irrelevant|not[ _-].+|"
     r"harmful|hallucinat(ed|ion)|-[1-9].*|"
     r"length|max_tokens|content_filter"  # the reasons for which an API cuts an answer short
 )

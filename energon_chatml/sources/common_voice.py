@@ -15,6 +15,7 @@ _BOOKKEEPING = frozenset(
         "unvalidated_sentences",
     )
 ) | {"times.txt"}
+_TABLES = _BOOKKEEPING | {"train.tsv", "dev.tsv", "test.tsv", "validated.tsv"}
 
 
 def tables_left_out(names: Collection[str]) -> frozenset[str]:
@@ -28,6 +29,6 @@ def media_folder(source: ReadablePath) -> ReadablePath:
     """Where a source's media paths start: in its own folder or, for Common Voice, in clips."""
     folder = source.parent
     is_release = (
-        source.suffix == ".tsv" and (folder / "validated.tsv").is_file() and (folder / "clips").is_dir()
+        source.name in _TABLES and (folder / "validated.tsv").is_file() and (folder / "clips").is_dir()
     )
     return folder / "clips" if is_release else folder

@@ -145,11 +145,10 @@ class _Finder:
     def add_file(self, path: ReadablePath, info: FileInfo) -> None:
         require_known_format(path)
         self.found.unread += parts_left_out(path, self.columns)
-        sheets = {} if self.depth is None else readers_by_split(path, self.columns)
-        for split, read in (sheets or {None: partial(read_file, path, self.columns)}).items():
-            self.found.sources.append(
-                Source(path, info.size, info.stamp, read, split or self._split_of(path))
-            )
+        own_split = self._split_of(path)
+        sheets = {} if self.depth is None else readers_by_split(path, self.columns, own_split)
+        for split, read in (sheets or {own_split: partial(read_file, path, self.columns)}).items():
+            self.found.sources.append(Source(path, info.size, info.stamp, read, split))
 
     def add_folder(self, path: ReadablePath) -> None:
         """Its files of rows or, if it has none, its media files or, failing those too, its text files."""

@@ -45,14 +45,17 @@ def parts_left_out(path: ReadablePath, columns: Collection[str] | None) -> list[
 
 
 def readers_by_split(
-    path: ReadablePath, columns: Collection[str] | None
+    path: ReadablePath, columns: Collection[str] | None, own_split: SplitName | None
 ) -> dict[SplitName | None, Callable[[], Iterator[RowBatch]]]:
-    """A reader for each split of a workbook whose sheets are named for several. Other files have none."""
-    if format_of(path) != ".xlsx":
+    """A reader for each split of a workbook whose sheets are named for several. Other files have none.
+
+    A file that is itself named val or test is held out whole.
+    """
+    if format_of(path) != ".xlsx" or own_split in ("val", "test"):
         return {}
     from .workbooks import read_workbook, sheets_by_split
 
-    sheets = sheets_by_split(path, columns)
+    sheets = sheets_by_split(path, columns, own_split)
     if len(sheets) < 2:
         return {}
     return {split: partial(read_workbook, path, columns, only=places) for split, places in sheets.items()}

@@ -26,6 +26,7 @@ SPLIT_COLUMNS = (
     "phase",
 )
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_NEGATIONS = frozenset(("no", "non", "not"))
 _FILLERS = ("of", "set", "split", "part", "shard")
 
 
@@ -38,7 +39,9 @@ def split_in_row(row: Mapping[str, object]) -> SplitName | None:
     """A column named "split" may say more, as in "testA" and "val_unseen". The others must say just that."""
     if (value := row.get("split")) is None:
         return next(filter(None, (split_of_word(row.get(name)) for name in SPLIT_COLUMNS)), None)
-    words = words_of(value) if isinstance(value, str) else []
+    words = words_of(value) if isinstance(value, str) and " " not in value.strip() else []  # not "web dev"
+    if not _NEGATIONS.isdisjoint(words):
+        return None
     return split_of_word(value) or next(filter(None, map(_SPLITS.get, words[:1] + words[-1:])), None)
 
 

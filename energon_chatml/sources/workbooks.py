@@ -29,7 +29,7 @@ def read_workbook(
 
 
 def sheets_by_split(
-    path: ReadablePath, columns: Collection[str] | None
+    path: ReadablePath, columns: Collection[str] | None, default: SplitName | None
 ) -> dict[SplitName | None, list[ReadablePath]]:
     """The places of the sheets that hold rows, by the split that each one's name gives, if any gives one."""
     with _opened(path) as workbook:
@@ -39,7 +39,7 @@ def sheets_by_split(
     for place, records, _ in _sheets(path):
         if str(place) not in notes and next(records, None):
             sheet = place.name.removeprefix(path.name).removeprefix(" (sheet ")
-            found.setdefault(split_named([sheet]), []).append(place)
+            found.setdefault(split_named([sheet]) or default, []).append(place)
     return found
 
 
@@ -76,10 +76,13 @@ def _cells(workbook: CalamineWorkbook, name: str) -> Sequence[Sequence[object]]:
     except TypeError:  # older releases have no such option, and always load them
         sheet = workbook.get_sheet_by_name(name)
     rows = sheet.to_python(skip_empty_area=False)
+    filled = [sum(cell != "" for cell in row) for row in rows]
+    header = next((line for line, count in enumerate(filled) if count > 1), len(rows))
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
-        for row in rows[top + 1 : bottom + 1]:
-            if column < len(row):
-                row[column] = rows[top][column]
+        for line in range(top + 1, min(bottom + 1, len(rows))):
+            # A row with nothing of its own is only the lower part of a tall record.
+            if top > header and filled[line] and column < len(rows[line]):
+                rows[line][column] = rows[top][column]
     return rows
 
 

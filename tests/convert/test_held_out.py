@@ -48,6 +48,8 @@ def test_an_append_brings_no_content_into_both_train_and_test(tmp_path):
     [
         ("split", ("train_sft", "val_unseen", "testA")),
         ("split", ("unit testing tips", "dev-clean", "sft_test")),
+        ("split", ("web dev", "val", "test")),
+        ("split", ("non_test", "val", "test")),
         ("Set", ("train2017", "val2017", "test2017")),
         ("subset", ("test tubes", "validation", "test")),
     ],
@@ -63,6 +65,25 @@ def test_rows_name_their_split_beside_a_file_that_names_its_own(tmp_path):
     write_jsonl(tmp_path / "more.jsonl", [{"text": "b"}, {"text": "c", "split": "test"}])
     convert(tmp_path, tmp_path / "out", val=0)
     assert texts_by_split(tmp_path / "out") == [["b", "a"], [], ["c"]]
+
+
+def test_rows_named_val_beside_a_file_named_train_are_all_of_val(tmp_path):
+    write_texts(tmp_path, {"train.jsonl": list(map(str, range(50)))})
+    write_jsonl(tmp_path / "more.jsonl", [{"text": "a", "split": "val"}])
+    assert convert(tmp_path, tmp_path / "out", val=0.5).val == 1
+
+
+def test_a_sheet_with_no_split_of_its_own_goes_where_its_file_does(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    for file, sheets in (("train", ("Train", "Extra", "Dev")), ("test", ("Training manuals", "More"))):
+        book = openpyxl.Workbook(write_only=True)
+        for name in sheets:
+            sheet = book.create_sheet(name)
+            sheet.append(["text"])
+            sheet.append([name])
+        book.save(source / f"{file}.xlsx")
+    convert(source, tmp_path / "out")
+    assert texts_by_split(tmp_path / "out") == [["Train", "Extra"], ["Dev"], ["Training manuals", "More"]]
 
 
 def test_a_workbooks_sheets_name_their_splits(tmp_path):
@@ -131,6 +152,10 @@ def test_common_voice_is_read_once_and_without_what_failed_review(tmp_path):
     assert (summary.rejected, summary.unread_file_count) == (0, 7)
     with pytest.raises(UserError, match=r"/validated\.tsv\n.*/invalidated\.tsv"):
         convert(source / "*.tsv", tmp_path / "by a glob")
+
+    (mine := source / "mine.tsv").write_text("audio\ttext\nclips/0.wav\tMy own words.\n")
+    assert convert(mine, tmp_path / "mine").written == 1
+    mine.unlink()
 
     shutil.rmtree(tmp_path / "out")
     for name in ("train", "dev", "test"):  # as in a release that has only the newest clips

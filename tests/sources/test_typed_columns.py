@@ -43,6 +43,16 @@ def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
     assert shown == ["U P\nText | A ⟦A⟧", "U Q\nText | A ⟦B⟧", "U R | A ⟦C⟧"]
 
 
+def test_tall_records_and_a_tall_header_make_no_further_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer"], [], ["P", "A"], [], [], ["Q", "B"]):
+        book.active.append(row)
+    for cells in ("A1:A2", "B1:B2", "A3:A5", "B3:B5"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert outcome(tmp_path / "a.xlsx", tmp_path / "out") == ["U P | A ⟦A⟧", "U Q | A ⟦B⟧"]
+
+
 def test_a_map_is_an_object(tmp_path):
     texts = pyarrow.map_(pyarrow.string(), pyarrow.string())
     tool = pyarrow.struct({"name": pyarrow.string(), "parameters": texts})
