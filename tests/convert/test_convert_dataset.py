@@ -27,6 +27,7 @@ from source_files import (
     write_video,
 )
 
+from energon_chatml._energon.names import IS_ENERGON_8
 from energon_chatml.convert import convert, prepare
 from energon_chatml.errors import UserError
 
@@ -105,6 +106,7 @@ def metadataset(folder, splits):
     return folder / "recipe.yaml"
 
 
+@pytest.mark.skipif(IS_ENERGON_8, reason="Energon 8 has no joins")
 def test_two_conversions_join_by_row(tmp_path):
     for name, shard_rows in {"en": 4, "de": 13}.items():
         source = write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name} {n}"} for n in range(20)])
@@ -149,6 +151,7 @@ for split in ("train", "val", "test"):
 """
 
 
+@pytest.mark.skipif(IS_ENERGON_8, reason="Bridge 0.8's own encoder can't be imported on Energon 8")
 def test_bridges_own_encoder_reads_the_shards_and_trains_no_bad_answer(dataset, tmp_path):
     spans = [{"text": "Bad.", "train": False}, {"text": "Hello"}]
     masked = {"from": "gpt", "value": "Bad.", "train": False}

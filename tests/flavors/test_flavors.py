@@ -35,6 +35,7 @@ from webdataset.autodecode import imagehandler, imagespecs
 
 import energon_chatml
 from energon_chatml import ChatMLSample
+from energon_chatml._energon.names import IS_ENERGON_8
 from energon_chatml.errors import DataError, UserError
 
 PHOTO, FRAME, WAV = jpeg(), jpeg(32, 24, seed=1), sound(noise(1, channels=2))
@@ -275,7 +276,8 @@ def test_energons_own_commands(tmp_path):
     energon("prepare", "--non-interactive", "--split-ratio", "1,0,0", "--sample-type", "CrudeWebdataset")
     shutil.copy(YAMLS / "chatml.yaml", tmp_path / ".nv-meta/dataset.yaml")
     assert "ChatMLSample" in energon("info")
-    assert "Skipping empty split part val" in energon("lint")
+    if not IS_ENERGON_8:  # which has no such command
+        assert "Skipping empty split part val" in energon("lint")
     assert "A picture" in energon("preview", "--split-parts", "train", answers="n\n")
 
 
