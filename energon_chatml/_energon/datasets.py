@@ -1,41 +1,22 @@
-"""Opening a dataset or a blend through Energon, and reading any one sample through its real factory."""
+"""One dataset's shards, and reading any one of its samples through its real factory."""
 
 import os
 import posixpath
-import time
-import traceback
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from megatron.energon import (
-    BaseWebdatasetFactory,
-    Sample,
-    SampleDecoder,
-    SavableDataset,
-    WorkerConfig,
-    load_dataset,
-)
-from megatron.energon.epathlib import EPath
-from multistorageclient.types import RetryableError
+from megatron.energon import BaseWebdatasetFactory, Sample, SavableDataset
 
 from .. import storage
-from ..errors import DataError, EmptyMemberError, EmptySplitError, UserError, place_of
-from .names import IS_ENERGON_8, EmptyDatasetError, FieldAccessError, Tags, restore_key
+from ..errors import DataError, place_of
+from .names import IS_ENERGON_8, FieldAccessError, Tags, restore_key
 from .shard_reader import Parts, ShardReader
 from .stock import subset_range
 from .tar_files import StoredSample
-from .urls import accept_s3_urls
-
-_ATTEMPTS_TO_OPEN = 3
-
-DatasetPath: TypeAlias = storage.PathName | EPath
-#: A dataset, a metadataset, or pairs of either and its weight. With no weights, each comes once an epoch.
-DataSource: TypeAlias = DatasetPath | Sequence[tuple[DatasetPath, float | None]]
 
 
 class Shard(NamedTuple):
@@ -167,28 +148,6 @@ class Dataset:
         return self.factory.build()
 
 
-class Blend(NamedTuple):
-    datasets: list[Dataset]
-    #: What the weights count, where a recipe says so.
-    weight_unit: str = "samples"
-
-
-def open_blend(source: DataSource, split: str, decoder: SampleDecoder) -> Blend:
-    if isinstance(source, list | tuple):
-        blend = Blend(
-            [dataset for path, weight in source for dataset in _open_weighted(path, weight, split, decoder)]
-        )
-        if len({dataset.weight is None for dataset in blend.datasets}) != 1:
-            raise UserError(f"The datasets are {source}. Give at least one, and weights for all or for none.")
-    else:
-        blend = _open(source, split, decoder)
-    for dataset in blend.datasets:
-        if not (dataset.is_joined or isinstance(dataset.factory, BaseWebdatasetFactory)):
-            raise UserError(f"{dataset.path} has no tar shards. Run `energon-chatml convert` on it first.")
-    _name_apart(blend.datasets)
-    return blend
-
-
 def file_stamp(path: storage.AnyPath) -> str:
     if not isinstance(path, Path):
         return storage.file_info(path).stamp
@@ -215,82 +174,3 @@ def _shard_stamps(factory: BaseWebdatasetFactory) -> list[str]:
     )
     found = (listings[parent].get(name) for parent, name in (posixpath.split(s.name) for s in factory.shards))
     return [info.stamp if info else "missing" for info in found]
-
-
-def _open_weighted(
-    path: DatasetPath, weight: float | None, split: str, decoder: SampleDecoder
-) -> list[Dataset]:
-    """A metadataset's members share its weight, by their own weights if they have any."""
-    datasets = _open(path, split, decoder).datasets
-    if weight is not None:
-        total = sum(dataset.weight or 0 for dataset in datasets)
-        for dataset in datasets:
-            dataset.shares_with = datasets if dataset.weight is None else []
-            dataset.weight = float(weight) * (1 if dataset.weight is None else dataset.weight / (total or 1))
-    return datasets
-
-
-def _open(path: DatasetPath, split: str, decoder: SampleDecoder) -> Blend:
-    name = storage.energon_name(path)
-    try:
-        return _load(name, split, decoder)
-    except UserError:
-        raise
-    except Exception as error:  # Energon asserts, and passes on whatever its YAML parser raises
-        raise _explained(error, str(path), split) from error
-
-
-def _load(name: str, split: str, decoder: SampleDecoder) -> Blend:
-    """Energon reads several small files, and doesn't try again if the storage refuses to look one up.
-
-    It may also read the list of shards just before an append ends, and the splits just after.
-    """
-    accept_s3_urls()
-    alone = WorkerConfig(rank=0, world_size=1, num_workers=0)
-
-    def load() -> Blend:
-        loaded = load_dataset(name).get_datasets(
-            training=False, split_part=split, worker_config=alone, decoder=decoder
-        )
-        datasets = [
-            Dataset(entry.dataset, entry.weight, 1 if entry.repetitions is None else entry.repetitions)
-            for entry in loaded.datasets
-        ]
-        return Blend(datasets, getattr(loaded, "blend_weight_unit", "samples"))
-
-    for attempt in range(1, _ATTEMPTS_TO_OPEN):
-        try:
-            return load()
-        except (RetryableError, KeyError) as error:
-            time.sleep(attempt if isinstance(error, RetryableError) else 0)
-    return load()
-
-
-def _explained(error: Exception, path: str, split: str) -> UserError | storage.StorageError:
-    if isinstance(error, RetryableError):
-        return storage.StorageError(f"{path}: every attempt to open it failed ({error}). Try again later.")
-    is_empty = isinstance(error, EmptyDatasetError)
-    if is_empty and path.endswith((".yaml", ".yml")):
-        # Energon's message doesn't say which dataset it is about, but its last frame knows.
-        member = [frame.f_locals.get("path") for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
-        return EmptyMemberError(
-            f"{path} lists {member} under {split!r}, where it has no samples. Take it out of that split."
-        )
-    if is_empty or (isinstance(error, AssertionError | KeyError) and repr(split) in str(error)):
-        return EmptySplitError(
-            f"{path} has no samples in the split {split!r}. Name another, or convert with a larger --val."
-        )
-    return UserError(
-        f"{path} can't be opened as a dataset ({str(error) or type(error).__name__}). Check its YAML, "
-        "in which Energon allows no line of `---`. Or make a dataset with `energon-chatml convert`, or "
-        "index existing tars with `energon-chatml prepare`."
-    )
-
-
-def _name_apart(datasets: list[Dataset]) -> None:
-    folders = {str(dataset.path): str(dataset.path).split("/") for dataset in datasets}
-    for depth in range(1, max(map(len, folders.values()))):
-        uses = Counter("/".join(names[-depth:]) for names in folders.values())
-        for dataset in datasets:
-            if uses[dataset.name] > 1:
-                dataset.name = "/".join(folders[str(dataset.path)][-depth - 1 :])

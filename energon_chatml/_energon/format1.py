@@ -18,7 +18,7 @@ from megatron import energon
 from .. import storage
 from ..encoders.batches import SampleBatch
 from ..errors import UserError
-from .datasets import DataSource
+from .blends import DataSource
 from .names import IS_ENERGON_8
 
 FORMAT = 1

@@ -39,9 +39,8 @@ class _Buffer:
         os.ftruncate(self.unsent_descriptor, _HEADER_BYTES + size)  # only touched pages take memory
         self.memory = mmap.mmap(self.unsent_descriptor, 0)
         self.address = _bytes_of(self.memory).ctypes.data
-        self.user: Callable[[], np.ndarray | None] = lambda: (
-            None
-        )  # a weak reference to the array in this process
+        #: A weak reference to the array that uses the buffer in this process.
+        self.user: Callable[[], np.ndarray | None] = lambda: None
 
     @property
     def is_free(self) -> bool:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._energon.datasets import Dataset, DataSource, open_blend
+from .._energon.blends import DataSource, open_blend
+from .._energon.datasets import Dataset
 from .._energon.names import Tags
 from ..encoders.base import BaseEncoder, require_choice
 from ..encoders.batches import PlannedSample

@@ -7,7 +7,7 @@ import os
 
 import torch.distributed as dist
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.base import BaseEncoder
 from ..errors import UserError, whole_number
 from ..jobs.local import available_cores

@@ -3,7 +3,8 @@
 import sqlite3
 from contextlib import closing
 
-from .._energon.datasets import Dataset, DataSource, open_blend
+from .._energon.blends import DataSource, open_blend
+from .._energon.datasets import Dataset
 from ..errors import UserError
 from ..flavors import register_flavors
 from ..flavors.parts import HeaderDecoder

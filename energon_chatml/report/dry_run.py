@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..loading.blend import MeasuredBlend, OrderSettings
 from ..loading.cache import Cache

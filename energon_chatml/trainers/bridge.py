@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
 from megatron.bridge.training.tokenizers.tokenizer import _resolve_chat_template
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.chat.layouts import BridgeLayout, BridgeQwen3Layout, BridgeTextLayout, Layout
 from ..errors import UserError
 from .encoding import trainer_encoder

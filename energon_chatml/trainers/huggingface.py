@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.batches import Batch
 from ..encoders.pretrained import pretrained
 from ..errors import UserError

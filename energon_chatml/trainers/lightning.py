@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 import torch.distributed as dist
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.base import BaseEncoder
 from ..encoders.batches import Batch
 from ..errors import import_extra

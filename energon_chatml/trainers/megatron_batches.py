@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypedDict
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.batches import Batch
 from ..encoders.chat.encoder import ChatMLTaskEncoder
 from ..encoders.pretrained import pretrained

@@ -10,7 +10,7 @@ from megatron.core import mpu
 from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron.training.utils import get_blend_and_blend_per_split
 
-from .._energon.datasets import DataSource
+from .._energon.blends import DataSource
 from ..encoders.chat.layouts import MegatronLayout
 from ..errors import UserError
 from .encoding import trainer_encoder

@@ -54,6 +54,8 @@ def inputs(folder):
         "text chats with three other columns": lines("columns.jsonl", with_columns),
         "Alpaca with its text column": lines("alpaca.jsonl", alpaca),
         "documents with two other columns": lines("documents.jsonl", document),
+        "chats of 200 turns": chats(folder / "long.jsonl", 3000, pictures, per_row=0, turns=200),
+        "10 image chats": chats(folder / "few.jsonl", 10, pictures),
     }
 
 
