@@ -61,6 +61,7 @@ def tokenize(
     loaded = pretrained(tokenizer, "AutoTokenizer")
     hf_tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor holds one
     encoder = DocumentEncoder(hf_tokenizer, append_eod=append_eod, special_tokens=special_tokens)
+    del loaded, hf_tokenizer  # or each forked worker would start with 100 MB that it has no use for
     pairs = [pair_for(key, place, prefix, encoder.dtype, journal) for place, key in enumerate(keys)]
     outputs = [path for pair in pairs for path in (pair.idx_path, pair.bin_path)]
     settings = {
