@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _SIZE_BYTES = 8
 _REFUSED = b"\xc1"  # starts no MessagePack value; the reason follows it
 _ROWS_AT_ONCE = 100
+_HUB_DATASETS = ("Dataset", "IterableDataset")
 
 
 class GivenRows(Protocol):
@@ -51,7 +52,8 @@ def given_rows(rows: Iterable[object]) -> GivenRows:
     if is_instance_from_datasets(rows, "IterableDataset") and rows.features:  # type: ignore[attr-defined]
         names = class_names(rows.features.to_dict())  # type: ignore[attr-defined]
         return _CopiedRows(with_class_names(row, names) for row in rows.decode(False))  # type: ignore[attr-defined]
-    if hasattr(rows, "__arrow_c_stream__"):  # pandas, Polars and pyarrow, which iterate over columns
+    # pandas, Polars and pyarrow iterate over columns. A `Dataset`'s stream leaves out its transform.
+    if hasattr(rows, "__arrow_c_stream__") and not is_instance_from_datasets(rows, *_HUB_DATASETS):
         import pyarrow
 
         from .arrow import rows_of
