@@ -56,7 +56,8 @@ def test_many_shards_fit_a_small_limit_of_open_files(tmp_path):
     )
 
     def train():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        limit = psutil.Process().num_fds() + 512  # earlier tests leave files open in this process
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         assert len(seen(build_data_loader(blend, encoder, batch_size=50, epochs=1, num_workers=0))) == 2000
 
     in_a_process(train)
