@@ -43,6 +43,8 @@ class ArchiveIndex:
             address = f"file:{temporary.name}?immutable=1"
             self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
             self._database.execute("PRAGMA cache_size = -500")  # KiB
+        # A connection refers to itself, so it would stay open until the next garbage collection.
+        weakref.finalize(self, self._database.close)
 
     def find(self, name: str) -> ArchiveMember | None:
         rows = self._select("name = ?", _key(name))

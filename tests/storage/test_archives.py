@@ -1,9 +1,11 @@
+import gc
 import io
 import os
 import random
 import tarfile
 import zipfile
 
+import psutil
 import pytest
 
 from energon_chatml import storage
@@ -142,3 +144,15 @@ def test_a_changed_byte_never_goes_unnoticed(tmp_path, method):
                 assert through_archives(path / name).read_bytes() == data
             except (UserError, OSError):
                 continue
+
+
+def test_many_archives_keep_few_files_open(tmp_path):
+    before, data = psutil.Process().num_fds(), zip_bytes({"a": b"1"})
+    gc.disable()  # a job may well open hundreds between two collections
+    try:
+        for number in range(400):
+            (path := tmp_path / f"{number}.zip").write_bytes(data)
+            assert through_archives(path / "a").read_bytes() == b"1"
+        assert psutil.Process().num_fds() - before <= 256
+    finally:
+        gc.enable()
