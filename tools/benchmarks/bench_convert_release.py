@@ -13,7 +13,7 @@ from pathlib import Path
 from bench_convert import ENGLISH, chats, images
 from whole_process import OURS, made_once, run
 
-ROWS, ROUNDS = 40_000, 3
+ROWS, ROUNDS = 40_000, 5
 TEMPLATE = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the "
     "request.\n\n### Instruction:\n{instruction}\n\n### Response:\n{output}"
@@ -55,6 +55,8 @@ def inputs(folder):
         "Alpaca with its text column": lines("alpaca.jsonl", alpaca),
         "documents with two other columns": lines("documents.jsonl", document),
         "chats of 200 turns": chats(folder / "long.jsonl", 3000, pictures, per_row=0, turns=200),
+        "12-megapixel photographs": chats(folder / "large.jsonl", 500, images(folder, 8, 4000, 3000)),
+        "16 images in a row": chats(folder / "several.jsonl", 1500, pictures, per_row=16),
         "10 image chats": chats(folder / "few.jsonl", 10, pictures),
     }
 
