@@ -25,7 +25,6 @@ _ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",  # Megatron fuses small functions with torch.compile
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron insists on it under tensor parallelism
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "NVIDIA_TF32_OVERRIDE": "0",  # so that float32 results can be compared with the CPU's
     "PYTORCH_NVML_BASED_CUDA_CHECK": "0",  # importing Lightning turns it on, which breaks no_gpu.py
     "WANDB_MODE": "disabled",
 }
@@ -86,18 +85,12 @@ def _rank(folder, rank, ranks, function, arguments, options):
     import torch
     import torch.distributed as dist
 
-    gpus = torch.cuda.device_count()
-    numbers = {
-        "RANK": rank,
-        "LOCAL_RANK": rank % (gpus or ranks),
-        "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
-    }
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     os.environ.update((name, str(number)) for name, number in numbers.items())
     timeout = datetime.timedelta(seconds=_SECONDS)
     faulthandler.dump_traceback_later(_SECONDS - 1)  # shows where a rank hangs
     try:
-        backend = "nccl" if gpus >= ranks else "gloo"  # NCCL doesn't let ranks share a GPU
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments, **options)))
         if rank == 0:

@@ -28,7 +28,7 @@ def _model(name, processor):
 
 def _weights(model):
     whole = [part.full_tensor() if isinstance(part, DTensor) else part for part in model.parameters()]
-    return torch.cat([parameter.detach().flatten() for parameter in whole]).cpu().numpy()
+    return torch.cat([parameter.detach().flatten() for parameter in whole]).numpy()
 
 
 def _sharded(model):
@@ -59,8 +59,7 @@ def _trainer(folder, name, *, is_sharded=False, trainer=(), **arguments):
     processor = transformers.AutoProcessor.from_pretrained("processor" if name == "qwen_vl" else "tokenizer")
     defaults = {"output_dir": "unused", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
     defaults |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "per_device_train_batch_size": 1}
-    defaults |= {"use_cpu": not torch.cuda.is_available(), "per_device_eval_batch_size": 2}
-    quiet = {"report_to": "none", "disable_tqdm": True}
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "per_device_eval_batch_size": 2}
     model = None if "model_init" in trainer else _model(name, processor)
     noting = NotingTrainer(
         _sharded(model) if is_sharded else model,
@@ -77,23 +76,17 @@ def _trainer(folder, name, *, is_sharded=False, trainer=(), **arguments):
     return noting
 
 
-def train(folder, name, *, resume=None, preempted_at=None, save_to=None, **options):
+def train(folder, name, *, resume=None, preempted_at=None, **options):
     noting = _trainer(folder, name, enable_jit_checkpoint=bool(preempted_at), **options)
     if preempted_at:
         noting.add_callback(Preemption(noting, preempted_at))
     noting.train(resume_from_checkpoint=resume)
-    if save_to:
-        noting.save_model(save_to)
     return types.SimpleNamespace(
         steps=noting.steps,
         weights=_weights(noting.model),
         log=noting.state.log_history,
         planned_steps=noting.state.max_steps,
     )
-
-
-def saved_weights(folder, name):
-    return _weights(transformers.AutoModelForImageTextToText.from_pretrained(folder / name))
 
 
 def saved_arguments(folder, checkpoint):

@@ -94,7 +94,7 @@ def _trainer(save=None, **options):
     ]
     ranks = torch.distributed.get_world_size()
     return lightning.Trainer(
-        accelerator="cuda" if torch.cuda.is_available() else "cpu",
+        accelerator="cpu",
         devices=ranks,
         strategy="ddp" if ranks > 1 else "auto",
         callbacks=checkpoints if save else [],
@@ -128,14 +128,13 @@ def fit_after_other_use(folder):
     return model.notes, other.notes
 
 
-def one_step_and_by_hand(folder, accumulated=6):
+def one_step_and_by_hand(folder):
     """The weights after one step on all of `with_val`, and the validation loss then."""
     os.chdir(folder)
     module, model = Tuned(), miniature("llama")
     encoder = tried_on(model, ChatMLTaskEncoder("tokenizer", seq_length=96, layout="hf"))
     options = {"pack": True, "num_workers": 0, "group": torch.distributed.group.WORLD}
-    exact = {"num_sanity_val_steps": 0, "precision": "64-true"}
-    trainer = _trainer(max_epochs=1, accumulate_grad_batches=accumulated, **exact)
+    trainer = _trainer(max_epochs=1, accumulate_grad_batches=6, num_sanity_val_steps=0, precision="64-true")
     trainer.fit(module, datamodule=EnergonDataModule("with_val", encoder, batch_size=1, **options))
 
     chats = list(map(training_data.tokenized_chats(folder).get, training_data.keys_of("with_val")))
